@@ -1,0 +1,1 @@
+"""An endpoint picker for LLM serving. Only `epp.api` is public; all else is internal."""

@@ -1,0 +1,1 @@
+"""Internal: what operators talk to."""

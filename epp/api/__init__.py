@@ -1,0 +1,68 @@
+"""All that a plugin may import. The names below are public; the modules behind them are not."""
+
+from .data import (
+    IN_FLIGHT_LOAD,
+    PREFIX_MATCH,
+    TOKENS,
+    InFlightLoad,
+    Key,
+    PrefixMatch,
+    Slot,
+    Tokens,
+)
+from .endpoint import Endpoint, Endpoints, Metrics, PoolState, Reading
+from .instruments import Metric
+from .params import Duration, Params
+from .plugin import Host, Plugin
+from .problems import ConfigError
+from .request import Media, Prompt, Rejected, Request, Response, Usage
+from .roles import (
+    Discovery,
+    Extractor,
+    Filter,
+    Parser,
+    Picker,
+    Producer,
+    ProfileHandler,
+    Scorer,
+    Source,
+)
+from .validation import load_file
+
+__all__ = [
+    "IN_FLIGHT_LOAD",
+    "PREFIX_MATCH",
+    "TOKENS",
+    "ConfigError",
+    "Discovery",
+    "Duration",
+    "Endpoint",
+    "Endpoints",
+    "Extractor",
+    "Filter",
+    "Host",
+    "InFlightLoad",
+    "Key",
+    "Media",
+    "Metric",
+    "Metrics",
+    "Params",
+    "Parser",
+    "Picker",
+    "Plugin",
+    "PoolState",
+    "PrefixMatch",
+    "Producer",
+    "ProfileHandler",
+    "Prompt",
+    "Reading",
+    "Rejected",
+    "Request",
+    "Response",
+    "Scorer",
+    "Slot",
+    "Source",
+    "Tokens",
+    "Usage",
+    "load_file",
+]

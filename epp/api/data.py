@@ -1,0 +1,73 @@
+"""Data that plugins attach to a request, and the kinds that built-in producers share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from .endpoint import Endpoint
+from .request import Request
+
+T = TypeVar("T")
+
+
+class Slot(Generic[T]):
+    """A typed place on every request. What it holds dies with the request."""
+
+    def get(self, request: Request) -> T | None:
+        value: T | None = request._slots.get(self)
+        return value
+
+    def set(self, request: Request, value: T) -> None:
+        request._slots[self] = value
+
+    def pop(self, request: Request) -> T | None:
+        value: T | None = request._slots.pop(self, None)
+        return value
+
+
+@dataclass(frozen=True)
+class Key(Generic[T]):
+    """Names a kind of shared data. It lasts from its producer to the `on_routed` hook."""
+
+    name: str
+    default_producer: str
+    """The plugin type that is added when a reader names no producer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """A request's prompts as token ids."""
+
+    prompts: list[bytes] = field(repr=False)
+    """For each prompt, four little-endian bytes a token."""
+    exact: bool = False
+    """True if these are the engine's own ids, and not an estimate."""
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.prompts)) // 4
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixMatch:
+    """How much of a request each endpoint has cached, in tokens."""
+
+    total: int
+    """How many tokens were looked up."""
+    matched: Mapping[Endpoint, int]
+    """An endpoint that has none is absent."""
+
+
+@dataclass(frozen=True, slots=True)
+class InFlightLoad:
+    """Token load on each endpoint."""
+
+    tokens: Mapping[Endpoint, int]
+    """What requests under way still weigh. An endpoint that has none may be absent."""
+    cost: Callable[[Endpoint], int]
+    """What this request would add."""
+
+
+TOKENS = Key[Tokens]("tokens", "token-producer")
+PREFIX_MATCH = Key[PrefixMatch]("prefix match", "approx-prefix-cache-producer")
+IN_FLIGHT_LOAD = Key[InFlightLoad]("in-flight load", "inflight-load-producer")

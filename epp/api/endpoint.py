@@ -1,0 +1,72 @@
+"""Model servers, as discovery names them and as plugins see them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+
+class Reading(Struct, frozen=True, gc=False):
+    """What one scrape said. None means that the server did not say."""
+
+    waiting: float | None = None
+    running: float | None = None
+    kv_usage: float | None = None
+    block_size: int | None = None
+    block_count: int | None = None
+    running_adapters: frozenset[str] = frozenset()
+    waiting_adapters: frozenset[str] = frozenset()
+    max_adapters: int = 0
+    missing: tuple[str, ...] = ()
+    """The names of metrics that were expected and were absent or unusable."""
+
+
+class Metrics(Struct, frozen=True, gc=False):
+    """An endpoint's load, with no holes: an unknown or stale gauge holds a neutral stand-in."""
+
+    waiting: float = 0.0
+    running: float = 0.0
+    kv_usage: float = 0.0
+    """From 0 to 1."""
+
+
+@dataclass(slots=True, eq=False)
+class Endpoint:
+    """One port of one model server. It is hashable, and the same object while in the pool."""
+
+    name: str
+    host: str
+    """An IP address. Discovery may give a DNS name, which then stands for all its addresses."""
+    port: int
+    namespace: str = "default"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    pod: str = ""
+    """The pod's name, where it differs from `name`."""
+
+    address: str = field(init=False)
+    """`ip:port`, with IPv6 in brackets."""
+    metrics: Metrics = field(init=False, default=Metrics())
+    reading: Reading = field(init=False, default=Reading())
+    scraped_at: float = field(init=False, default=float("-inf"))
+    """When `reading` arrived, by the host's clock."""
+    in_flight: int = field(init=False, default=0)
+    """Requests routed here that have not ended. It counts a pick at once."""
+    attributes: dict[str, Any] = field(init=False, default_factory=dict)
+    """Whatever else extractors have learned."""
+
+    def __post_init__(self) -> None:
+        self.address = self.address_at(self.port)
+
+    def address_at(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+
+Endpoints = Sequence[Endpoint]
+
+
+@dataclass(frozen=True)
+class PoolState:
+    """All that discovery knows at one moment."""
+
+    endpoints: Endpoints = ()

@@ -1,0 +1,98 @@
+"""One request and its response, as plugins see them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .endpoint import Endpoint, Endpoints
+
+
+class Rejected(Exception):
+    """Raise this to answer the client with an error in place of routing the request."""
+
+    def __init__(self, status: int, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.reason = reason  # for the x-llm-d-request-dropped-reason header
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """A part of a prompt that is not text. It is never fetched."""
+
+    kind: Literal["image", "audio", "video"]
+    source: str
+    """Its URL or its encoded data."""
+
+
+Prompt = list[str | Media | list[int]]
+"""Decoded text, media and token ids, in the order the engine reads them."""
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Fields fill from top to bottom. `body` and `prompts` are emptied once it is routed."""
+
+    headers: dict[str, str] = field(default_factory=dict)
+    """By lower-case name. A header that upstream renamed is found under its current name."""
+    body: bytes = field(default=b"", repr=False)
+    id: str = ""
+    """The client may choose it, so it is not unique: keep state in a `Slot`."""
+    path: str = ""
+    """Without the query or a trailing slash."""
+    arrived: float = 0.0
+
+    # Set by the parser.
+    model: str = ""
+    prompts: list[Prompt] = field(default_factory=list, repr=False)
+    cache_salt: str = field(default="", repr=False)
+    stream: bool = False
+    max_output_tokens: int | None = None
+
+    # Set before the `on_request` hook.
+    target_model: str = ""
+    """`model`, after any rewrite."""
+    priority: int = 0
+    fairness_id: str = ""
+
+    # Set by scheduling.
+    picks: dict[str, Endpoints] = field(default_factory=dict)
+    """What each profile that ran picked, best first."""
+    target_endpoint: str = ""
+    """Every address that Envoy may try, best first, joined by commas."""
+    set_headers: dict[str, str] = field(default_factory=dict)
+    """Headers to set on the request that the model server gets."""
+
+    _slots: dict[object, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(slots=True)
+class Usage:
+    """Token counts that the engine reported."""
+
+    input_tokens: int | None = None
+    """The whole prompt, cached tokens included."""
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Response:
+    """It exists from the pick on, and fills as the answer arrives."""
+
+    endpoint: Endpoint
+    """The first pick. Load is counted here, whoever answers."""
+    routed_at: float = 0.0
+    served: str = ""
+    """The address that Envoy says it tried last, if it says. After a failover it differs."""
+    status: int = 0
+    """0 until the headers arrive."""
+    headers: dict[str, str] = field(default_factory=dict)
+    set_headers: dict[str, str] = field(default_factory=dict)
+    """Headers to set on the response that the client gets."""
+    streaming: bool = False
+    observed: bool = False
+    """Whether the body passes through the picker. If not, the fields below stay empty."""
+    first_token_at: float | None = None
+    complete: bool = False
+    usage: Usage = field(default_factory=Usage)

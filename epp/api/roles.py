@@ -1,0 +1,116 @@
+"""The roles a plugin can have. One plugin may have several."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, ClassVar
+
+from .endpoint import Endpoint, Endpoints, PoolState, Reading
+from .plugin import Plugin
+from .request import Rejected, Request, Usage
+
+
+class Parser(Plugin, ABC):
+    """Reads what routing needs from the bodies of one API."""
+
+    paths: ClassVar[tuple[str, ...]] = ()
+    """The path suffixes it claims; the longest wins. With none, it takes what is left."""
+    rewrites_model: ClassVar[bool] = False
+    """Whether bodies are JSON objects whose top-level `model` may be rewritten."""
+    usage_key: ClassVar[str] = ""
+    """The JSON key whose object holds token counts in responses, if there is one."""
+
+    @abstractmethod
+    def parse(self, request: Request) -> None:
+        """Fill in the model, the prompts and so on. Leave out whatever is not understood."""
+
+    def read_usage(self, document: bytes, usage: Usage) -> None:
+        """Merge in the counts of a JSON response, or of one event's data. It may be malformed."""
+
+    def error_body(self, error: Rejected) -> dict[str, Any]:
+        """A refusal, in the shape this API's clients expect."""
+        if error.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error" if error.status < 500 else "server_error"
+        return {
+            "error": {"message": error.message, "type": kind, "param": None, "code": error.status}
+        }
+
+
+class Producer(Plugin, ABC):
+    """Works out data about a request for other plugins to read."""
+
+    timeout: float = 0.4
+    """Seconds that `produce` may take if it awaits. After that, routing goes on without it."""
+
+    @abstractmethod
+    def produce(self, request: Request, endpoints: Endpoints) -> Awaitable[None] | None:
+        """Write the data to its slot. It may be `async`."""
+
+
+class Filter(Plugin, ABC):
+    """Drops endpoints that should not get the request."""
+
+    by_load: bool = False
+    """If so, leaving no endpoint means "try later" (429) and not "unavailable" (503)."""
+
+    @abstractmethod
+    def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        """Return those to keep."""
+
+
+class Scorer(Plugin, ABC):
+    """Rates endpoints. Scores are clamped to 0..1, weighted and summed."""
+
+    @abstractmethod
+    def score(self, request: Request, endpoints: Endpoints) -> Sequence[float]:
+        """Return one score for each endpoint, in their order. Higher is better."""
+
+
+class Picker(Plugin, ABC):
+    """Chooses among scored endpoints."""
+
+    @abstractmethod
+    def pick(self, request: Request, endpoints: Endpoints, scores: Sequence[float]) -> Endpoints:
+        """Return at least one, best first."""
+
+
+class ProfileHandler(Plugin, ABC):
+    """Decides which scheduling profiles run for a request."""
+
+    destination_port: int | None = None
+    """A port that Envoy should use on the picked hosts in place of the endpoints' own."""
+
+    @abstractmethod
+    def route(self, request: Request, run: Callable[[str], Endpoints]) -> Endpoints:
+        """Return the destination. `run(profile)` gives its picks, or raises `Rejected`."""
+
+
+class Discovery(Plugin, ABC):
+    """Finds the endpoints."""
+
+    @abstractmethod
+    def discover(self) -> AsyncIterator[PoolState]:
+        """Yield the whole state, at the start and after each change.
+
+        An exception before the first state stops the picker.
+        """
+
+
+class Source(Plugin, ABC):
+    """Fetches something from every endpoint, over and over."""
+
+    interval: float = 0.0
+    """Seconds between fetches, rounded to the refresh interval. 0 is every refresh."""
+
+    @abstractmethod
+    def fetch(self, endpoint: Endpoint) -> Awaitable[bytes]:
+        """One fetch. An endpoint has one under way at most, and a slow one is cancelled."""
+
+
+class Extractor(Plugin, ABC):
+    """Reads what a source fetched."""
+
+    @abstractmethod
+    def extract(self, endpoint: Endpoint, payload: bytes) -> Reading | None:
+        """Return the endpoint's load, or store what else was found in its `attributes`."""

@@ -1,0 +1,148 @@
+"""Checks a document against a model, and reports every problem by line and key."""
+
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from .documents import Block, parse_documents, read_text
+from .problems import ConfigError, Problem
+
+M = TypeVar("M", bound=BaseModel)
+KeyPath = tuple[str | int, ...]
+_PLAIN_WORDS = {
+    "missing": "is required; add it",
+    "model_type": "expected keys and values",
+    "dict_type": "expected keys and values",
+    "list_type": "expected a list",
+}
+
+
+def load_file(path: Path, model: type[M]) -> M:
+    """Read a YAML or JSON file of one document, or raise `ConfigError`. It blocks."""
+    documents = parse_documents(read_text(path), str(path))
+    report = Report(str(path), documents[0] if documents else Block())
+    if len(documents) > 1:
+        report.error((), f"holds {len(documents)} YAML documents; merge them into one")
+    result = report.validate(model, report.root)
+    if result is None or report.errors:
+        raise ConfigError(sorted(report.errors))
+    return result
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = {name.lower(): name for name in known}
+    if close := get_close_matches(word.lower(), names, 1):
+        return f"did you mean {names[close[0]]}?"
+    if not names:
+        return "remove it"
+    shown = sorted(names.values())
+    return f"expected one of {', '.join(shown[:20])}{', ...' if len(shown) > 20 else ''}"
+
+
+def describe(error: ErrorDetails) -> str:
+    """One of pydantic's errors, in words for a user."""
+    message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
+    message = message.replace("Input should be", "expected")
+    if isinstance(error["input"], dict | list):
+        return message
+    return f"{message} (got {repr(error['input'])[:80]})"
+
+
+class Report:
+    """The errors and warnings of one document."""
+
+    def __init__(self, source: str, root: Any) -> None:
+        self.source = source
+        self.root = root
+        self.errors: list[Problem] = []
+        self.warnings: list[Problem] = []
+
+    def error(self, path: KeyPath, message: str) -> None:
+        self._add(self.errors, path, message)
+
+    def warn(self, path: KeyPath, message: str) -> None:
+        self._add(self.warnings, path, message)
+
+    def validate(
+        self, model: type[M], data: Any, at: KeyPath = (), *, lenient: bool = False
+    ) -> M | None:
+        """Report what is wrong, and return the model without those keys if that is possible.
+
+        So one mistake does not hide the next. `lenient` makes unknown keys warnings.
+        """
+        try:
+            return model.model_validate(data)
+        except ValidationError as failure:
+            errors = failure.errors()
+        for error in errors:
+            path = error["loc"]
+            if error["type"] != "extra_forbidden":
+                self.error(at + path, describe(error))
+                continue
+            hint = suggest(str(path[-1]), _keys_at(model, path[:-1]))
+            if lenient:
+                self.warn(at + path, f"unknown key, ignored as that apiVersion did; {hint}")
+            else:
+                self.error(at + path, f"unknown key; {hint}")
+        try:
+            return model.model_validate(_without(data, [error["loc"] for error in errors]))
+        except ValidationError:
+            return None
+
+    def _add(self, problems: list[Problem], path: KeyPath, message: str) -> None:
+        node, line, key = self.root, getattr(self.root, "line", 0), ""
+        for step in path:
+            if isinstance(step, int):
+                key += f"[{step}]"
+                node = node[step] if isinstance(node, list) and step < len(node) else None
+                line = getattr(node, "line", 0) or line
+                continue
+            written = _find_key(node, step)
+            key += f".{written or step}"
+            line = getattr(node, "lines", {}).get(written) or line
+            node = node[written] if written else None
+        problem = Problem(self.source, line, key.removeprefix("."), message)
+        if problem not in problems:
+            problems.append(problem)
+
+
+def _find_key(node: Any, key: str) -> str | None:
+    if not isinstance(node, dict):
+        return None
+    return key if key in node else next((k for k in node if k.lower() == key.lower()), None)
+
+
+def _without(data: Any, paths: list[KeyPath]) -> Any:
+    if not paths:
+        return data
+    if isinstance(data, list):
+        return [_without(v, [p[1:] for p in paths if p[:1] == (i,)]) for i, v in enumerate(data)]
+    if not isinstance(data, dict):
+        return data
+    kept = {}
+    for key, value in data.items():
+        below = [p[1:] for p in paths if p and str(p[0]).lower() == key.lower()]
+        if () not in below:
+            kept[key] = _without(value, below)
+    return kept
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)
+
+
+def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
+    fields = {f.alias or name: f for name, f in model.model_fields.items()}
+    for index, step in enumerate(path):
+        if isinstance(step, str) and step in fields:
+            inner = next(_models_in(fields[step].annotation), None)
+            return _keys_at(inner, path[index + 1 :]) if inner else []
+    return list(fields)

@@ -1,0 +1,1 @@
+"""Internal: a module a command, and the wiring they share."""

@@ -1,0 +1,1 @@
+"""Internal: the EndpointPickerConfig file, from text to a validated model."""

@@ -1,0 +1,1 @@
+"""Internal: the plugin registry, the pipeline and the endpoint pool."""

@@ -1,0 +1,1 @@
+"""Internal: Envoy's bootstrap, host list and process."""

@@ -1,0 +1,1 @@
+"""Internal: Envoy's ext_proc protocol."""

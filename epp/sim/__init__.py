@@ -1,0 +1,1 @@
+"""Internal: simulated model servers and traffic."""

@@ -1,0 +1,1 @@
+"""Plugins that find endpoints and read their state."""

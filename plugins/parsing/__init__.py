@@ -1,0 +1,1 @@
+"""A parser for each API that model servers speak."""

@@ -1,0 +1,1 @@
+"""Plugins that act before and after scheduling."""

@@ -1,0 +1,1 @@
+"""Which endpoint has which prompts cached."""
