@@ -1,0 +1,192 @@
+"""The Envoy configuration we ship. docs/envoy.md gives the reason for each unusual setting."""
+
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+from epp.core.headers import PICKER_ONLY
+
+from .hosts import POOL_CLUSTER, load_assignment, socket_address
+
+Config = dict[str, Any]
+
+# Keep this below the picker's gRPC message limit, or larger bodies bypass the picker unseen.
+MAX_BODY_BYTES = 64 << 20
+_FLOW_WINDOW_BYTES = 1 << 20
+_MAX_STREAMS = 100_000
+_PICKER_CLUSTER = "epp"
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """One listener that asks the picker, then tries the endpoints it named in their order."""
+
+    eds_file: Path
+    full_duplex: bool = False
+    listen_address: str = "127.0.0.1"
+    port: int = 8080
+    picker_address: str = "127.0.0.1"
+    picker_port: int = 9002
+    picker_tls: bool = True
+    admin_port: int = 9901
+
+    def render(self) -> Config:
+        return {
+            "node": {"id": "epp", "cluster": "epp"},
+            "admin": {"address": socket_address("127.0.0.1", self.admin_port)},
+            "static_resources": {
+                "listeners": [self._listener()],
+                "clusters": [self._pool_cluster(), self._picker_cluster()],
+            },
+        }
+
+    def _listener(self) -> Config:
+        removals = [{"remove": name} for name in PICKER_ONLY]
+        manager = _extension(
+            "envoy.filters.network.http_connection_manager",
+            "filters.network.http_connection_manager.v3.HttpConnectionManager",
+            stat_prefix="inference",
+            stream_idle_timeout="3600s",
+            preserve_external_request_id=True,
+            http_protocol_options={"enable_trailers": True},
+            http2_protocol_options={"initial_stream_window_size": _FLOW_WINDOW_BYTES},
+            early_header_mutation_extensions=[
+                _extension(
+                    "envoy.http.early_header_mutation.header_mutation",
+                    "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+                    mutations=removals,
+                )
+            ],
+            route_config={"virtual_hosts": [_virtual_host()]},
+            http_filters=[
+                self._ext_proc(),
+                _extension("envoy.filters.http.router", "filters.http.router.v3.Router"),
+            ],
+        )
+        address = socket_address(self.listen_address, self.port)
+        if self.listen_address == "::":
+            address["socket_address"]["ipv4_compat"] = True
+        return {
+            "name": "inference",
+            "address": address,
+            # Otherwise a second Envoy on this port would silently take half the traffic.
+            "enable_reuse_port": False,
+            "per_connection_buffer_limit_bytes": _FLOW_WINDOW_BYTES,
+            "filter_chains": [{"filters": [manager]}],
+        }
+
+    def _ext_proc(self) -> Config:
+        lean = not self.full_duplex
+        return _extension(
+            "envoy.filters.http.ext_proc",
+            "filters.http.ext_proc.v3.ExternalProcessor",
+            grpc_service={"envoy_grpc": {"cluster_name": _PICKER_CLUSTER}},
+            processing_mode={
+                "request_header_mode": "SEND",
+                "request_body_mode": "BUFFERED" if lean else "FULL_DUPLEX_STREAMED",
+                "request_trailer_mode": "SEND",
+                "response_header_mode": "SEND",
+                "response_body_mode": "NONE" if lean else "FULL_DUPLEX_STREAMED",
+                "response_trailer_mode": "SEND",
+            },
+            allow_mode_override=lean,
+            failure_mode_allow=lean,
+            message_timeout="10s",
+            max_message_timeout="3600s",
+            metadata_options={
+                "forwarding_namespaces": {"untyped": ["envoy.lb", "envoy.lb.subset_hint"]},
+                "receiving_namespaces": {"untyped": ["envoy.lb"]},
+            },
+        )
+
+    def _pool_cluster(self) -> Config:
+        round_robin = _balancer("round_robin", "RoundRobin")
+        source = {"path_config_source": {"path": str(self.eds_file)}}
+        return _cluster(
+            POOL_CLUSTER,
+            protocol={
+                # vLLM and llama.cpp close idle connections after 5 s. Closing first avoids
+                # sending a request into a connection that is about to go.
+                "common_http_protocol_options": {"idle_timeout": "4s"},
+                "explicit_http_config": {"http_protocol_options": {"enable_trailers": True}},
+            },
+            type="EDS",
+            eds_cluster_config={"eds_config": source},
+            load_balancing_policy=_balancer(
+                "override_host",
+                "OverrideHost",
+                override_host_sources=[{"metadata": _lb_key("x-gateway-destination-endpoint")}],
+                selected_host_key=_lb_key("x-gateway-destination-endpoint-served"),
+                fallback_policy=round_robin,
+            ),
+        )
+
+    def _picker_cluster(self) -> Config:
+        cluster = _cluster(
+            _PICKER_CLUSTER,
+            protocol={"explicit_http_config": {"http2_protocol_options": {}}},
+            load_assignment=load_assignment(
+                _PICKER_CLUSTER, [(self.picker_address, self.picker_port)]
+            ),
+        )
+        try:
+            ip_address(self.picker_address)
+        except ValueError:
+            cluster |= {"type": "STRICT_DNS", "dns_lookup_family": "V4_PREFERRED"}
+        if self.picker_tls:
+            # The picker's default certificate is self-signed, so there is nothing to verify.
+            cluster["transport_socket"] = _extension(
+                "envoy.transport_sockets.tls",
+                "transport_sockets.tls.v3.UpstreamTlsContext",
+                common_tls_context={"alpn_protocols": ["h2"]},
+            )
+        return cluster
+
+
+def _virtual_host() -> Config:
+    retries = {
+        # Only failures that the server cannot have acted on: nothing is generated twice.
+        "retry_on": "connect-failure,refused-stream,reset-before-request",
+        "num_retries": 3,
+        "retry_back_off": {"base_interval": "0.001s"},
+    }
+    route = {"cluster": POOL_CLUSTER, "timeout": "0s", "retry_policy": retries}
+    return {
+        "name": "all",
+        "domains": ["*"],
+        "request_body_buffer_limit": MAX_BODY_BYTES,
+        "routes": [{"match": {"prefix": "/"}, "route": route}],
+    }
+
+
+def _cluster(name: str, protocol: Config, **settings: Any) -> Config:
+    limits = ("max_connections", "max_pending_requests", "max_requests", "max_retries")
+    options = "upstreams.http.v3.HttpProtocolOptions"
+    return {
+        "name": name,
+        "connect_timeout": "1s",
+        "circuit_breakers": {"thresholds": [dict.fromkeys(limits, _MAX_STREAMS)]},
+        "typed_extension_protocol_options": {
+            f"envoy.extensions.{options}": _typed(options, protocol)
+        },
+        **settings,
+    }
+
+
+def _balancer(name: str, message: str, **settings: Any) -> Config:
+    package = f"load_balancing_policies.{name}"
+    policy = _extension(f"envoy.{package}", f"{package}.v3.{message}", **settings)
+    return {"policies": [{"typed_extension_config": policy}]}
+
+
+def _lb_key(name: str) -> Config:
+    return {"key": "envoy.lb", "path": [{"key": name}]}
+
+
+def _extension(name: str, message: str, **settings: Any) -> Config:
+    return {"name": name, "typed_config": _typed(message, settings)}
+
+
+def _typed(message: str, settings: Config) -> Config:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{message}", **settings}
