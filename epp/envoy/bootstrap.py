@@ -13,6 +13,7 @@ Config = dict[str, Any]
 
 # Keep this below the picker's gRPC message limit, or larger bodies bypass the picker unseen.
 MAX_BODY_BYTES = 64 << 20
+STAT_PREFIX = "inference"
 _FLOW_WINDOW_BYTES = 1 << 20
 _MAX_STREAMS = 100_000
 _PICKER_CLUSTER = "epp"
@@ -46,7 +47,7 @@ class Bootstrap:
         manager = _extension(
             "envoy.filters.network.http_connection_manager",
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
-            stat_prefix="inference",
+            stat_prefix=STAT_PREFIX,
             stream_idle_timeout="3600s",
             preserve_external_request_id=True,
             http_protocol_options={"enable_trailers": True},

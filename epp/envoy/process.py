@@ -13,6 +13,8 @@ from typing import Any
 
 import aiohttp
 
+from .bootstrap import STAT_PREFIX
+
 _START_SECONDS = 60
 _REASON_CHARACTERS = 1000
 
@@ -40,6 +42,21 @@ class Envoy:
         while self._process.poll() is None:
             await asyncio.sleep(0.1)
         return self._reason()
+
+    async def drain(self) -> None:
+        """Refuse new connections, and wait for the requests under way."""
+        admin = f"http://127.0.0.1:{self.admin_port}"
+        active = {"filter": f"^http.{STAT_PREFIX}.downstream_rq_active$", "format": "json"}
+        async with aiohttp.ClientSession(admin, raise_for_status=True) as session:
+            with suppress(aiohttp.ClientError):  # An Envoy that has died has nothing under way.
+                # The first makes kept-alive connections close after their next response.
+                for path in ("/healthcheck/fail", "/drain_listeners"):
+                    (await session.post(path)).release()
+                while True:
+                    async with session.get("/stats", params=active) as reply:
+                        if not any(stat.get("value") for stat in (await reply.json())["stats"]):
+                            return
+                    await asyncio.sleep(0.1)
 
     def _reason(self) -> str:
         code = self._process.returncode
