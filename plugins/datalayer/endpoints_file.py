@@ -1,0 +1,89 @@
+"""The format of the endpoints file."""
+
+import re
+from ipaddress import ip_address
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
+
+from epp.api import Endpoint, Params
+
+# The last label cannot be a number, or a mistyped IPv4 address would pass for a name.
+_DNS_NAME = re.compile(r"(?:[\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII)
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else value
+
+
+Text = Annotated[str, BeforeValidator(_as_written)]
+
+
+class Entry(Params):
+    model_config = ConfigDict(extra="allow")
+
+    address: str
+    port: Annotated[int, Field(ge=1, le=65535), BeforeValidator(_as_written)]
+    name: Text = ""
+    namespace: Text = ""
+    labels: dict[str, Text] = Field(default={})
+
+    @field_validator("address")
+    @classmethod
+    def _check_address(cls, address: str) -> str:
+        address = address.strip()
+        try:
+            return str(ip_address(address.removeprefix("[").removesuffix("]")))
+        except ValueError:
+            if len(address) <= 254 and _DNS_NAME.fullmatch(address):
+                return address
+        raise ValueError("expected an IP address or a DNS name, with no scheme or port")
+
+    def endpoint(self) -> Endpoint:
+        namespace = self.namespace or "default"
+        endpoint = Endpoint(self.name, self.address, self.port, namespace, self.labels)
+        endpoint.name = self.name or endpoint.address
+        return endpoint
+
+
+class EndpointsFile(Params):
+    model_config = ConfigDict(extra="allow")
+
+    version: int = 1
+    endpoints: list[Entry] = Field(default=[])
+
+    @field_validator("version")
+    @classmethod
+    def _check_version(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError("this release reads version 1 only; upgrade the picker")
+        return version
+
+    def unknown_keys(self) -> set[str]:
+        in_entries = {f"endpoints[].{key}" for e in self.endpoints for key in e.model_extra or ()}
+        return {*(self.model_extra or ()), *in_entries}
+
+
+class PartlyValidFile(EndpointsFile):
+    """The same file without its bad entries, provided that it has a good one."""
+
+    @field_validator("endpoints", mode="before")
+    @classmethod
+    def _drop_bad_entries(cls, entries: Any) -> Any:
+        return (isinstance(entries, list) and list(filter(_is_valid, entries))) or entries
+
+
+def _is_valid(entry: Any) -> bool:
+    try:
+        Entry.model_validate(entry)
+    except ValidationError:
+        return False
+    return True

@@ -1,0 +1,103 @@
+"""The base of the sources that GET a path from every endpoint."""
+
+import asyncio
+import ssl
+from typing import Literal
+from urllib.parse import quote
+
+from pydantic import Field
+
+from epp.api import Duration, Endpoint, Params, Source
+
+from .http_client import HttpClient
+
+_CERTIFICATE_REFRESH_SECONDS = 60
+
+
+class HttpParams(Params):
+    scheme: Literal["http", "https"] = "http"
+    """How to reach the model servers."""
+    path: str = "/metrics"
+    """The path to fetch."""
+    port: int = Field(0, ge=0, le=65535)
+    """The port to fetch from. 0 is each endpoint's own."""
+    interval: Duration = 0.0
+    """The time between fetches, rounded to the refresh interval. 0 is every refresh."""
+    insecure_skip_verify: bool = True
+    """With https, whether any server certificate is accepted."""
+    ca_cert_path: str = ""
+    """A PEM file of the authorities to trust, in place of the system's."""
+    client_cert_path: str = ""
+    """A PEM file of the certificate to present."""
+    client_key_path: str = ""
+    """A PEM file of that certificate's key."""
+
+
+class HttpSource(Source):
+    """Keeps one connection to each endpoint. A subclass gives its `params` another `path`."""
+
+    params: HttpParams
+
+    def setup(self) -> None:
+        params = self.params
+        if bool(params.client_cert_path) != bool(params.client_key_path):
+            raise ValueError("clientCertPath and clientKeyPath go together; set both or neither")
+        self._has_files = bool(params.ca_cert_path or params.client_cert_path)
+        if self._has_files and params.scheme == "http":
+            self.host.log.warning("%s: certificates have no effect; set scheme: https", self.name)
+        elif params.ca_cert_path and params.insecure_skip_verify:
+            message = "%s: caCertPath has no effect; set insecureSkipVerify: false"
+            self.host.log.warning(message, self.name)
+        self.interval = params.interval
+        self._path = quote("/" + params.path.removeprefix("/"), safe="/?&=%:@+,;[]")
+        self._tls = _tls_context(params) if params.scheme == "https" else None
+        self._clients: dict[Endpoint, HttpClient] = {}
+
+    def fetch(self, endpoint: Endpoint) -> asyncio.Future[bytes]:
+        client = self._clients.get(endpoint)
+        if client is None:
+            port = self.params.port or endpoint.port
+            client = HttpClient(endpoint.host, port, self._path, lambda: self._tls)
+            self._clients[endpoint] = client
+        return client.get()
+
+    def on_endpoint_removed(self, endpoint: Endpoint) -> None:
+        if client := self._clients.pop(endpoint, None):
+            client.close()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(_CERTIFICATE_REFRESH_SECONDS)
+                if self._tls and self._has_files:
+                    await self._reload_certificates()
+        finally:
+            while self._clients:
+                self._clients.popitem()[1].close()
+
+    async def _reload_certificates(self) -> None:
+        try:
+            self._tls = await asyncio.to_thread(_tls_context, self.params)
+        except ValueError as error:
+            self.host.log.warning("%s: keeping the certificates in use: %s", self.name, error)
+
+
+def _tls_context(params: HttpParams) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    files = f"caCertPath {params.ca_cert_path}"
+    try:
+        if params.insecure_skip_verify:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        elif params.ca_cert_path:
+            context.load_verify_locations(params.ca_cert_path)
+        else:
+            context.load_default_certs()
+        if params.client_cert_path:
+            files = f"clientCertPath {params.client_cert_path} with {params.client_key_path}"
+            # With no password given, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(params.client_cert_path, params.client_key_path, password="")
+    except OSError as error:
+        message = f"cannot load {files}: {error.strerror}; give readable, unencrypted PEM files"
+        raise ValueError(message) from None
+    return context

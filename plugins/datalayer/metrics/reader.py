@@ -1,0 +1,148 @@
+"""Turns one endpoint's pages into readings, combining the series of its engines."""
+
+from collections.abc import Callable
+from math import inf, isfinite
+from typing import Any
+
+from epp.api import Reading
+
+from .engines import Engine, Selector, spellings
+from .page import Family, Sample
+
+# Series that differ only in these labels are one engine, reported by several of its processes.
+_REPLICA_LABELS = frozenset({"tp_rank", "pp_rank", "moe_ep_rank", "pid"})
+_MAX_VALUE = 1e15
+
+Fields = dict[str, Any]
+Convert = Callable[[list[Sample]], Fields]
+
+
+class EngineReader:
+    """Reads pages as one engine's. Only what has changed since the last page is worked out."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.recognised = False
+        """Whether the page has any of the engine's load metrics."""
+        self.custom: dict[str, float | None] = {}
+        self._reading = Reading()
+        self._families: dict[str, Family] = {}
+        self._load = [
+            self._watch(spec, lambda samples, f=field, c=combine: _gauge(f, c, samples))
+            for spec, field, combine in (
+                (engine.queued_requests_spec, "waiting", sum),
+                (engine.running_requests_spec, "running", sum),
+                (engine.kv_usage_spec, "kv_usage", lambda values: min(1.0, _mean(values))),
+            )
+            if spec
+        ]
+        optional: list[tuple[str, Convert]] = [
+            (engine.lora_spec, _adapters),
+            (engine.cache_info_spec, self._cache_info),
+            (engine.cache_block_size_spec, lambda samples: _size("block_size", max, samples)),
+            (engine.cache_num_blocks_spec, lambda samples: _size("block_count", sum, samples)),
+        ]
+        self._optional = [self._watch(spec, convert) for spec, convert in optional if spec]
+        self._custom = {
+            metric.attribute_key: self._watch(metric.metric_spec, _custom_value)
+            for metric in engine.custom_metrics
+            if metric.metric_spec
+        }
+
+    def read(self, page: bytes, thorough: bool) -> Reading:
+        changed = [family for family in self._families.values() if family.update(page, thorough)]
+        if not changed and not thorough:
+            return self._reading
+        fields: Fields = {}
+        for watch in self._load + self._optional:
+            fields |= watch.refresh(changed)
+        self.custom = {key: w.refresh(changed).get("value") for key, w in self._custom.items()}
+        self.recognised = any(watch.present for watch in self._load)
+        missing = [w.spec for w in (*self._load, *self._custom.values()) if not w.fields]
+        self._reading = Reading(**fields, missing=tuple(missing))
+        return self._reading
+
+    def _watch(self, spec: str, convert: Callable[..., Fields]) -> "_Watch":
+        selector = Selector.parse(spec)
+        family = self._families.setdefault(selector.name, Family(*spellings(selector.name)))
+        return _Watch(spec, selector, family, convert)
+
+    def _cache_info(self, samples: list[Sample]) -> Fields:
+        size = self.engine.cache_block_size_label_name or "block_size"
+        blocks = self.engine.cache_num_blocks_label_name or "num_gpu_blocks"
+        sizes = [(labels, _whole(labels.get(size, ""))) for labels, _ in samples]
+        counts = [(labels, _whole(labels.get(blocks, ""))) for labels, _ in samples]
+        return _size("block_size", max, sizes) | _size("block_count", sum, counts)
+
+
+class _Watch:
+    """One spec, and the fields of the reading that it last gave."""
+
+    def __init__(self, spec: str, selector: Selector, family: Family, convert: Convert) -> None:
+        self.spec = spec
+        self.present = False
+        self.fields: Fields = {}
+        self._wanted, self._family, self._convert = selector.labels, family, convert
+
+    def refresh(self, changed: list[Family]) -> Fields:
+        if self._family in changed:
+            samples = self._family.samples
+            for key, value in self._wanted:
+                samples = [sample for sample in samples if sample[0].get(key, "") == value]
+            self.present = bool(samples)
+            self.fields = self._convert(samples) if samples else {}
+        return self.fields
+
+
+def _per_engine(samples: list[Sample]) -> list[float]:
+    """One value for each engine behind the endpoint."""
+    if len(samples) == 1:
+        return [samples[0][1]]
+    # SGLang's series with an empty priority is the total of those that have one.
+    totals = [sample for sample in samples if sample[0].get("priority") == ""]
+    engines: dict[object, float] = {}
+    for labels, value in totals or samples:
+        engine = frozenset(item for item in labels.items() if item[0] not in _REPLICA_LABELS)
+        engines[engine] = max(value, engines.get(engine, -inf))
+    return list(engines.values())
+
+
+def _gauge(field: str, combine: Callable[[list[float]], float], samples: list[Sample]) -> Fields:
+    # One bad series spoils the figure: the rest alone would understate the load.
+    for _, value in samples:
+        if not 0 <= value < _MAX_VALUE:
+            return {}
+    return {field: combine(_per_engine(samples))}
+
+
+def _size(field: str, combine: Callable[[list[float]], float], samples: list[Sample]) -> Fields:
+    size = int(_gauge(field, combine, samples).get(field, 0))
+    return {field: size} if size else {}
+
+
+def _custom_value(samples: list[Sample]) -> Fields:
+    usable = all(abs(value) < inf for _, value in samples)
+    return {"value": _mean(_per_engine(samples))} if usable else {}
+
+
+def _adapters(samples: list[Sample]) -> Fields:
+    # Old series never go away. The value is when each was last true.
+    labels, _ = max(samples, key=lambda sample: sample[1] if isfinite(sample[1]) else -inf)
+    return {
+        "running_adapters": _names(labels.get("running_lora_adapters", "")),
+        "waiting_adapters": _names(labels.get("waiting_lora_adapters", "")),
+        "max_adapters": int(_whole(labels.get("max_lora", ""))),
+    }
+
+
+def _names(listed: str) -> frozenset[str]:
+    return frozenset(filter(None, map(str.strip, listed.split(","))))
+
+
+def _whole(label: str) -> float:
+    """A label's number, or 0: vLLM writes None for what it does not know."""
+    return float(label) if label.isdecimal() and len(label) < 15 else 0.0
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)

@@ -1,0 +1,86 @@
+"""Reads JSON bodies as leniently as the engines do."""
+
+import json
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from epp.api import Rejected, Request, Usage
+
+S = TypeVar("S", bound=Struct)
+_MAX_COUNT = 1 << 40
+
+
+class Body(Struct):
+    """The fields that most APIs share. Every field is `Any`, as only the engine may refuse one."""
+
+    model: Any = None
+    stream: Any = None
+    cache_salt: Any = None
+
+    def fill(self, request: Request, *output_limits: Any) -> None:
+        """Copy these fields to the request, with the first output limit that is usable."""
+        request.model = text(self.model)
+        request.stream = self.stream is True
+        request.cache_salt = text(self.cache_salt)
+        request.max_output_tokens = next(filter(None, map(count, output_limits)), None)
+
+
+class Reader(Generic[S]):
+    """Decodes the top-level fields that a struct names, and skips the rest."""
+
+    def __init__(self, shape: type[S]) -> None:
+        self._shape = shape
+        self._decoder = msgspec.json.Decoder(shape)
+
+    def request(self, body: bytes) -> S:
+        try:
+            return self._decode(body)
+        except RecursionError:
+            cause = "nests too deeply to be read; flatten it"
+        except json.JSONDecodeError as error:
+            cause = f"is not valid JSON: {error.msg}: line {error.lineno}, column {error.colno}"
+        except UnicodeError:
+            cause = "is not valid JSON: it is not UTF-8 text"
+        except ValueError:
+            cause = "holds a number with too many digits; shorten it"
+        raise Rejected(400, f"The request body {cause}.")
+
+    def response(self, document: bytes) -> S:
+        """A document that cannot be read has no fields."""
+        try:
+            return self._decode(document)
+        except (ValueError, RecursionError):
+            return self._shape()
+
+    def _decode(self, document: bytes) -> S:
+        try:
+            return self._decoder.decode(document)
+        except (msgspec.DecodeError, ValueError):
+            # The engines use json.loads, which also takes NaN, lone surrogates and a BOM.
+            value = json.loads(document)
+        return self._shape(*(member(value, name) for name in self._shape.__struct_fields__))
+
+
+def member(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def text(value: Any) -> str:
+    """A string that can be encoded: names end up in hashes, labels and logs."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else ""
+
+
+def count(value: Any) -> int | None:
+    if type(value) in (int, float) and 0 <= value < _MAX_COUNT and value == int(value):
+        return int(value)
+    return None
+
+
+def merge_usage(usage: Usage, **counts: Any) -> None:
+    """Take each count that is readable. A later zero does not erase an earlier count."""
+    for name, value in counts.items():
+        number = count(value)
+        if number or getattr(usage, name) is None:
+            setattr(usage, name, number)

@@ -1,0 +1,10 @@
+"""The parser for bodies that are none of our business."""
+
+from epp.api import Parser, Request
+
+
+class PassthroughParser(Parser):
+    """Takes any path and reads nothing, so the request is routed by load."""
+
+    def parse(self, request: Request) -> None:
+        """The model and the prompts stay empty."""

@@ -1,0 +1,5 @@
+"""Turns prompts into tokens."""
+
+from .producer import TokenProducer
+
+__all__ = ["TokenProducer"]

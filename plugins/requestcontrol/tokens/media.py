@@ -1,0 +1,144 @@
+"""How many tokens an image or a video counts for."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from epp.api import Params
+
+from .image_size import image_pixels
+
+_HUGE = 1e9  # keeps the arithmetic finite
+
+
+class Resolution(Params):
+    width: PositiveInt = 640
+    """In pixels."""
+    height: PositiveInt = 360
+    """In pixels."""
+
+    @property
+    def pixels(self) -> int:
+        return self.width * self.height
+
+
+class Dynamic(Params):
+    factor: PositiveInt = 1024
+    """Pixels to a token."""
+
+
+class StaticImage(Params):
+    static_token: PositiveInt = 1
+    """Tokens to an image."""
+
+
+class Image(Params):
+    mode: Literal["dynamic", "static"] = "dynamic"
+    """Whether an image's tokens follow its size or are a constant."""
+    default_resolution: Resolution = Resolution()
+    """The size of an image that is given by URL, or whose format is unknown."""
+    dynamic: Dynamic = Dynamic()
+    """For the dynamic mode."""
+    static: StaticImage = StaticImage()
+    """For the static mode."""
+
+    def tokens(self, source: str) -> int:
+        if self.mode == "static":
+            return self.static.static_token
+        return (image_pixels(source) or self.default_resolution.pixels) // self.dynamic.factor
+
+
+class StaticFrame(Params):
+    num_tokens_per_frame: PositiveInt = 1
+    """Tokens to a frame."""
+
+
+class TokensPerFrame(Params):
+    mode: Literal["dynamic", "static"] = "dynamic"
+    """Whether a frame's tokens follow its size or are a constant."""
+    dynamic: Dynamic = Dynamic()
+    """For the dynamic mode."""
+    static: StaticFrame = StaticFrame()
+    """For the static mode."""
+
+    def tokens(self, pixels: int) -> int:
+        if self.mode == "static":
+            return self.static.num_tokens_per_frame
+        return max(1, pixels // self.dynamic.factor)
+
+
+class Sampled(Params):
+    sample_fps: PositiveFloat = Field(1, alias="sampleFPS")
+    """Frames taken from each second."""
+    temporal_patch_size: NonNegativeInt = 1
+    """How many frames the model merges into one."""
+
+
+class Strided(Params):
+    default_source_fps: PositiveFloat = Field(24, alias="defaultSourceFPS")
+    """The frame rate of a video with no x-llm-d-video-fps header."""
+    frame_stride: PositiveInt = 1
+    """One frame in this many is taken."""
+
+
+class Frames(Params):
+    mode: Literal["sampled", "strided"] = "sampled"
+    """Whether frames are taken at a fixed rate, or as a share of the video's own."""
+    min_frames: NonNegativeInt = 0
+    """The fewest frames taken."""
+    max_frames: NonNegativeInt = 0
+    """The most frames taken. 0 is no limit."""
+    sampled: Sampled = Sampled()
+    """For the sampled mode."""
+    strided: Strided = Strided()
+    """For the strided mode."""
+
+    def count(self, seconds: float, source_fps: float) -> int:
+        if self.mode == "sampled":
+            rate, merged = self.sampled.sample_fps, self.sampled.temporal_patch_size or 1
+        else:
+            rate = (source_fps or self.strided.default_source_fps) / self.strided.frame_stride
+            merged = 1
+        frames = min(max(seconds * rate, self.min_frames), self.max_frames or _HUGE)
+        return max(1, int(frames) // merged)
+
+
+class Video(Params):
+    default_resolution: Resolution = Resolution()
+    """The size of a video with no x-llm-d-video-resolution header."""
+    default_duration: PositiveFloat = 10
+    """The seconds in a video with no x-llm-d-video-duration-seconds header."""
+    max_video_tokens: NonNegativeInt = 0
+    """The most tokens in a video. 0 is no limit."""
+    tokens_per_frame: TokensPerFrame = TokensPerFrame()
+    """How many tokens a frame counts for."""
+    frames: Frames = Frames()
+    """How many frames the model takes."""
+
+    def tokens(self, headers: Mapping[str, str]) -> int:
+        seconds = _positive(headers.get("x-llm-d-video-duration-seconds", ""))
+        fps = _positive(headers.get("x-llm-d-video-fps", ""))
+        resolution = headers.get("x-llm-d-video-resolution", "").strip()
+        size = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", resolution)
+        pixels = (int(size[1]) * int(size[2]) if size else 0) or self.default_resolution.pixels
+        frames = self.frames.count(seconds or self.default_duration, fps)
+        tokens = frames * self.tokens_per_frame.tokens(pixels)
+        return min(tokens, self.max_video_tokens or tokens)
+
+
+class Estimate(Params):
+    image: Image = Image()
+    """Tokens for an image."""
+    video: Video = Video()
+    """Tokens for a video: frames times tokens per frame."""
+
+
+def _positive(header: str) -> float:
+    """The header's number, or 0 if it has none that can be used."""
+    try:
+        value = float(header)
+    except ValueError:
+        return 0
+    return min(value, _HUGE) if value > 0 else 0
