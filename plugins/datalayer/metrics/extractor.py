@@ -57,7 +57,9 @@ class CoreMetricsExtractor(Extractor):
         self._states: dict[Endpoint, _State] = {}
 
     def extract(self, endpoint: Endpoint, payload: bytes) -> Reading:
-        label = next(filter(None, map(endpoint.labels.get, self._label_keys)), "")
+        label = ""
+        for key in self._label_keys:
+            label = label or endpoint.labels.get(key, "")
         state = self._states.get(endpoint)
         if state is None or state.label != label:
             if state:

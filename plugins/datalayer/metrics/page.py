@@ -25,7 +25,8 @@ class Family:
         self._text = b""  # its lines, each with a newline before it and the last with one after
         self._opening = b""  # how that text starts, if the page has it in one piece
         self._at = 0
-        self._labels: dict[bytes, Labels] = {}
+        self._lines: list[bytes] = []
+        self._series: list[bytes] = []  # each line's labels, as written
 
     def update(self, page: bytes, thorough: bool) -> bool:
         """Read the page, and say whether the samples changed.
@@ -72,19 +73,22 @@ class Family:
         return b""
 
     def _parse(self) -> None:
-        known, self._labels, self.samples = self._labels, {}, []
-        skip = len(self._name)
-        for line in self._text.split(b"\n")[1:-1]:
-            written, _, rest = line[skip:].rpartition(b"}")
-            labels = known.get(written)
-            if labels is None:
-                labels = _parse_labels(written)
-            self._labels[written] = labels
+        lines = self._text.split(b"\n")[1:-1]
+        if len(lines) != len(self._lines):
+            self._lines, self._series = [b""] * len(lines), [b""] * len(lines)
+            self.samples = [({}, nan)] * len(lines)
+        for index, line in enumerate(lines):
+            if line == self._lines[index]:
+                continue
+            series, _, rest = line[len(self._name) :].rpartition(b"}")
+            labels = self.samples[index][0]
+            if series != self._series[index]:
+                labels, self._series[index] = _parse_labels(series), series
             try:
-                value = float(rest.split()[0])  # a timestamp may follow
+                self.samples[index] = labels, float(rest.split()[0])  # a timestamp may follow
             except (ValueError, IndexError):
-                value = nan
-            self.samples.append((labels, value))
+                self.samples[index] = labels, nan
+        self._lines = lines
 
 
 def _lines_of(name: bytes, page: bytes) -> list[bytes]:

@@ -1,7 +1,8 @@
 """Turns one endpoint's pages into readings, combining the series of its engines."""
 
 from collections.abc import Callable
-from math import inf, isfinite
+from functools import partial
+from math import inf
 from typing import Any
 
 from epp.api import Reading
@@ -26,22 +27,20 @@ class EngineReader:
         """Whether the page has any of the engine's load metrics."""
         self.custom: dict[str, float | None] = {}
         self._reading = Reading()
-        self._families: dict[str, Family] = {}
-        self._load = [
-            self._watch(spec, lambda samples, f=field, c=combine: _gauge(f, c, samples))
-            for spec, field, combine in (
-                (engine.queued_requests_spec, "waiting", sum),
-                (engine.running_requests_spec, "running", sum),
-                (engine.kv_usage_spec, "kv_usage", lambda values: min(1.0, _mean(values))),
-            )
-            if spec
+        self._missing: tuple[str, ...] = ()
+        self._families: dict[str, tuple[Family, list[_Watch]]] = {}
+        load: list[tuple[str, Convert]] = [
+            (engine.queued_requests_spec, partial(_gauge, "waiting", sum)),
+            (engine.running_requests_spec, partial(_gauge, "running", sum)),
+            (engine.kv_usage_spec, partial(_gauge, "kv_usage", _mean_share)),
         ]
         optional: list[tuple[str, Convert]] = [
             (engine.lora_spec, _adapters),
             (engine.cache_info_spec, self._cache_info),
-            (engine.cache_block_size_spec, lambda samples: _size("block_size", max, samples)),
-            (engine.cache_num_blocks_spec, lambda samples: _size("block_count", sum, samples)),
+            (engine.cache_block_size_spec, partial(_size, "block_size", max)),
+            (engine.cache_num_blocks_spec, partial(_size, "block_count", sum)),
         ]
+        self._load = [self._watch(spec, convert) for spec, convert in load if spec]
         self._optional = [self._watch(spec, convert) for spec, convert in optional if spec]
         self._custom = {
             metric.attribute_key: self._watch(metric.metric_spec, _custom_value)
@@ -50,22 +49,30 @@ class EngineReader:
         }
 
     def read(self, page: bytes, thorough: bool) -> Reading:
-        changed = [family for family in self._families.values() if family.update(page, thorough)]
-        if not changed and not thorough:
-            return self._reading
-        fields: Fields = {}
-        for watch in self._load + self._optional:
-            fields |= watch.refresh(changed)
-        self.custom = {key: w.refresh(changed).get("value") for key, w in self._custom.items()}
-        self.recognised = any(watch.present for watch in self._load)
-        missing = [w.spec for w in (*self._load, *self._custom.values()) if not w.fields]
-        self._reading = Reading(**fields, missing=tuple(missing))
+        changed = reshaped = thorough
+        for family, watches in self._families.values():
+            if family.update(page, thorough):
+                changed = True
+                for watch in watches:
+                    reshaped |= watch.refresh(family.samples)
+        if reshaped:
+            self.recognised = any(watch.present for watch in self._load)
+            expected = *self._load, *self._custom.values()
+            self._missing = tuple(watch.spec for watch in expected if not watch.fields)
+        if changed:
+            fields: Fields = {}
+            for watch in self._load + self._optional:
+                fields |= watch.fields
+            self._reading = Reading(**fields, missing=self._missing)
+            for key, watch in self._custom.items():
+                self.custom[key] = watch.fields.get("value")
         return self._reading
 
-    def _watch(self, spec: str, convert: Callable[..., Fields]) -> "_Watch":
-        selector = Selector.parse(spec)
-        family = self._families.setdefault(selector.name, Family(*spellings(selector.name)))
-        return _Watch(spec, selector, family, convert)
+    def _watch(self, spec: str, convert: Convert) -> "_Watch":
+        watch = _Watch(spec, convert)
+        name = watch.selector.name
+        self._families.setdefault(name, (Family(*spellings(name)), []))[1].append(watch)
+        return watch
 
     def _cache_info(self, samples: list[Sample]) -> Fields:
         size = self.engine.cache_block_size_label_name or "block_size"
@@ -78,20 +85,20 @@ class EngineReader:
 class _Watch:
     """One spec, and the fields of the reading that it last gave."""
 
-    def __init__(self, spec: str, selector: Selector, family: Family, convert: Convert) -> None:
+    def __init__(self, spec: str, convert: Convert) -> None:
         self.spec = spec
+        self.selector = Selector.parse(spec)
         self.present = False
         self.fields: Fields = {}
-        self._wanted, self._family, self._convert = selector.labels, family, convert
+        self._convert = convert
 
-    def refresh(self, changed: list[Family]) -> Fields:
-        if self._family in changed:
-            samples = self._family.samples
-            for key, value in self._wanted:
-                samples = [sample for sample in samples if sample[0].get(key, "") == value]
-            self.present = bool(samples)
-            self.fields = self._convert(samples) if samples else {}
-        return self.fields
+    def refresh(self, samples: list[Sample]) -> bool:
+        """Take the metric's new samples, and say whether it is or was absent or unusable."""
+        for key, value in self.selector.labels:
+            samples = [sample for sample in samples if sample[0].get(key, "") == value]
+        before, self.present = self.fields, bool(samples)
+        self.fields = self._convert(samples) if samples else {}
+        return not (before and self.fields)
 
 
 def _per_engine(samples: list[Sample]) -> list[float]:
@@ -127,7 +134,10 @@ def _custom_value(samples: list[Sample]) -> Fields:
 
 def _adapters(samples: list[Sample]) -> Fields:
     # Old series never go away. The value is when each was last true.
-    labels, _ = max(samples, key=lambda sample: sample[1] if isfinite(sample[1]) else -inf)
+    labels, newest = samples[0][0], -inf
+    for sample in samples:
+        if sample[1] > newest:
+            labels, newest = sample
     return {
         "running_adapters": _names(labels.get("running_lora_adapters", "")),
         "waiting_adapters": _names(labels.get("waiting_lora_adapters", "")),
@@ -146,3 +156,7 @@ def _whole(label: str) -> float:
 
 def _mean(values: list[float]) -> float:
     return sum(values) / len(values)
+
+
+def _mean_share(values: list[float]) -> float:
+    return min(1.0, _mean(values))
