@@ -61,11 +61,9 @@ class Metric:
             values = ("other",) * len(values)
         return self.series.setdefault(values, Series(self.buckets))
 
-    def forget(self, **labels: str) -> None:
-        """Drop the series that have all these label values, such as a departed endpoint's."""
-        wanted = [(self.label_names.index(name), _clean(value)) for name, value in labels.items()]
-        for values in [v for v in self.series if all(v[i] == value for i, value in wanted)]:
-            del self.series[values]
+    def forget(self, *values: str) -> None:
+        """Drop a series, such as a departed endpoint's."""
+        self.series.pop(tuple(_clean(value) for value in values), None)
 
 
 def _clean(value: str) -> str:

@@ -1,11 +1,29 @@
-"""Names of the headers that steer a request."""
+"""The names of the headers and metadata keys that the picker itself reads or writes."""
 
+DESTINATION = "x-gateway-destination-endpoint"
+SUBSET = f"{DESTINATION}-subset"
+SERVED = f"{DESTINATION}-served"
+SCORES = f"{DESTINATION}-scores"
+DROPPED_REASON = "x-llm-d-request-dropped-reason"
+OBJECTIVE = "x-llm-d-inference-objective"
+FAIRNESS_ID = "x-llm-d-inference-fairness-id"
+MODEL_REWRITE = "x-llm-d-model-name-rewrite"
+
+# These steer traffic, so a client's own values are removed.
 PICKER_ONLY = (
-    "x-gateway-destination-endpoint",
-    "x-gateway-destination-endpoint-subset",
-    "x-gateway-destination-endpoint-served",
+    DESTINATION,
+    SUBSET,
+    SERVED,
     "x-prefiller-host-port",
     "x-encoder-hosts-ports",
     "x-data-parallel-host-port",
     "x-kv-cache-source-host-port",
 )
+
+RENAMED = {
+    "x-gateway-inference-objective": OBJECTIVE,
+    "x-gateway-inference-fairness-id": FAIRNESS_ID,
+    "x-gateway-model-name-rewrite": MODEL_REWRITE,
+    "x-slo-ttft-ms": "x-llm-d-slo-ttft-ms",
+    "x-slo-tpot-ms": "x-llm-d-slo-tpot-ms",
+}

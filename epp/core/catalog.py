@@ -1,0 +1,174 @@
+"""Creates a config's plugins, each after those it depends on, and adds the missing ones."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from itertools import count
+from typing import Any, TypeVar, cast
+
+from epp.api import Endpoints, Key, Metric, Plugin, Slot
+from epp.api.validation import KeyPath, suggest
+from epp.config.load import LoadedConfig
+
+from .registry import UnknownType, params_model, plugin_class
+from .runtime import Runtime
+
+T = TypeVar("T")
+
+
+class AlreadyReported(Exception):
+    """A plugin could not be built, and the report says why."""
+
+
+@dataclass
+class _Entry:
+    type: str
+    at: KeyPath
+    type_at: KeyPath
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+
+class Catalog:
+    def __init__(self, loaded: LoadedConfig, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.profiles = [p.name for p in loaded.config.scheduling_profiles] or ["default"]
+        self.built: dict[str, Plugin] = {}
+        self.slots: dict[tuple[Key[Any], str], Slot[Any]] = {}
+        self.written: list[tuple[Key[Any], str]] = []
+        self.inputs: dict[str, list[str]] = {}
+        """For each plugin, the producers it reads."""
+        self.referenced: set[str] = set()
+        """Plugins that another plugin uses."""
+        self.entries: dict[str, _Entry] = {}
+        self._loaded = loaded
+        self._report = loaded.report
+        self._building: list[str] = []
+        self._failed: set[str] = set()
+        for index, entry in enumerate(loaded.config.plugins):
+            name = entry.name or entry.type
+            if name in self.entries:
+                self._report.error(
+                    ("plugins", index, "name" if entry.name else "type"),
+                    f"another plugin is already called {name}; give each its own name",
+                )
+            else:
+                at = ("plugins", index)
+                self.entries[name] = _Entry(entry.type, at, (*at, "type"), entry.parameters)
+
+    def default(self, kind: str, at: KeyPath = ()) -> str:
+        """Declare a plugin named after its type, unless that name is taken."""
+        self.entries.setdefault(kind, _Entry(kind, at, at))
+        return kind
+
+    def find(self, name: str, role: Callable[..., T], at: KeyPath) -> T | None:
+        """The plugin, or None with the reason reported at `at`."""
+        try:
+            return self.require(name, role)
+        except ValueError as error:
+            self._report.error(at, str(error))
+        except AlreadyReported:
+            pass
+        return None
+
+    def require(self, name: str, role: Callable[..., T]) -> T:
+        if name not in self.entries:
+            raise ValueError(
+                f"no plugin is called {name}: declare it under plugins, or correct the name; "
+                + suggest(name, self.entries)
+            )
+        if name in self._building:
+            circle = " -> ".join([*self._building[self._building.index(name) :], name])
+            raise ValueError(f"plugins refer to each other in a circle ({circle}); break it")
+        if name not in self.built and name not in self._failed:
+            self._build(name)
+        if name in self._failed:
+            raise AlreadyReported
+        if not isinstance(self.built[name], cast(type, role)):
+            raise ValueError(f"{name} is not of the role {role.__name__}; name a plugin that is")
+        return cast(T, self.built[name])
+
+    def slot(self, key: Key[T], producer: str) -> Slot[T]:
+        return self.slots.setdefault((key, producer), Slot())
+
+    def in_order(self) -> list[Plugin]:
+        """Every plugin, after the producers it reads."""
+        graph = {n: [i for i in self.inputs.get(n, ()) if i in self.built] for n in self.built}
+        try:
+            return [self.built[name] for name in TopologicalSorter(graph).static_order()]
+        except CycleError as error:
+            circle = " -> ".join(error.args[1])
+            self._report.error(("plugins",), f"producers need each other ({circle}); break it")
+            return []
+
+    def _build(self, name: str) -> None:
+        entry = self.entries[name]
+        at = (*entry.at, "parameters")
+        self._building.append(name)
+        try:
+            cls = plugin_class(entry.type, self._loaded.directory)
+            params = self._report.validate(
+                params_model(cls), entry.parameters, at, lenient=self._loaded.lenient
+            )
+            if params is not None:
+                self.built[name] = cls(name, params, _Host(self, name, entry.type))
+        except UnknownType as error:
+            self._report.error(entry.type_at, str(error))
+        except ValueError as error:
+            self._report.error(at if entry.parameters else entry.at, f"{name}: {error}")
+        except AlreadyReported:
+            pass
+        except Exception as error:
+            self._report.error(entry.at, f"{name} failed to start: {type(error).__name__}: {error}")
+        self._building.pop()
+        if name not in self.built:
+            self._failed.add(name)
+
+
+class _Host:
+    """`epp.api.Host`, for one plugin."""
+
+    def __init__(self, catalog: Catalog, name: str, kind: str) -> None:
+        self._catalog = catalog
+        self._runtime = catalog.runtime
+        self._name = name
+        self._kept = count()
+        self.type = kind
+        self.log = logging.getLogger(f"epp.plugin.{name}")
+        self.random = catalog.runtime.random
+        self.now = catalog.runtime.now
+        self.profiles: Sequence[str] = catalog.profiles
+
+    @property
+    def endpoints(self) -> Endpoints:
+        return self._runtime.pool.endpoints
+
+    def reads(self, key: Key[T], producer: str = "", *, optional: bool = False) -> Slot[T]:
+        catalog = self._catalog
+        name = producer or key.default_producer
+        catalog.inputs.setdefault(self._name, []).append(name)
+        if name == key.default_producer:
+            if optional:
+                return catalog.slot(key, name)
+            catalog.default(name)
+        catalog.require(name, Plugin)
+        if (key, name) not in catalog.written:
+            raise ValueError(f"{name} does not produce {key.name}; name a plugin that does")
+        return catalog.slot(key, name)
+
+    def writes(self, key: Key[T]) -> Slot[T]:
+        self._catalog.written.append((key, self._name))
+        return self._catalog.slot(key, self._name)
+
+    def plugin(self, name: str, role: Callable[..., T]) -> T:
+        self._catalog.referenced.add(name)
+        return self._catalog.require(name, role)
+
+    def keep(self, create: Callable[[], T]) -> T:
+        key = (self._name, self.type, next(self._kept))
+        if key not in self._runtime.kept:
+            self._runtime.kept[key] = create()
+        return cast(T, self._runtime.kept[key])
+
+    def metric(self, metric: Metric) -> Metric:
+        return self._runtime.telemetry.add(metric)

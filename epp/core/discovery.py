@@ -1,0 +1,86 @@
+"""Feeds the pool from a discovery plugin, turning DNS names into addresses on the way."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+
+from epp.api import Endpoint, PoolState
+
+from .pool import Pool
+
+log = logging.getLogger(__name__)
+RESOLVE_EVERY = 5.0
+LOOKUP_TIMEOUT = 3.0
+
+
+class Follower:
+    def __init__(self, pool: Pool) -> None:
+        self.known = asyncio.Event()
+        """Set once the pool has had its first state."""
+        self._pool = pool
+        self._state = PoolState()
+        self._changed = asyncio.Event()
+        self._addresses: dict[str, list[str]] = {}
+
+    async def follow(self, states: AsyncIterator[PoolState]) -> None:
+        """Runs until cancelled, or raises what discovery raised before its first state."""
+        self._state = await anext(states)
+        applying = asyncio.create_task(self._keep_applying())
+        try:
+            try:
+                async for self._state in states:
+                    self._changed.set()
+            except Exception:
+                log.exception("discovery failed; routing on the last known pool until a restart")
+            await applying
+        finally:
+            applying.cancel()
+
+    async def _keep_applying(self) -> None:
+        while True:
+            self._changed.clear()
+            state = self._state
+            names = list({e.host for e in state.endpoints if not _as_ip(e.host)})
+            found = await asyncio.gather(*map(self._look_up, names))
+            self._addresses = dict(zip(names, found, strict=True))
+            endpoints = [each for e in state.endpoints for each in self._expand(e)]
+            self._pool.update(replace(state, endpoints=endpoints))
+            self.known.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RESOLVE_EVERY if names else None):
+                    await self._changed.wait()
+
+    def _expand(self, endpoint: Endpoint) -> list[Endpoint]:
+        if ip := _as_ip(endpoint.host):
+            return [replace(endpoint, host=ip)]
+        return [
+            replace(endpoint, host=ip, name=f"{endpoint.name}@{ip}")
+            for ip in self._addresses[endpoint.host]
+        ]
+
+    async def _look_up(self, name: str) -> list[str]:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                answers = await loop.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            log.warning("cannot resolve %s (%s); check the name", name, str(error) or "timed out")
+            # "No such name" is an answer. An outage of DNS must not empty the pool.
+            gone = getattr(error, "errno", None) == socket.EAI_NONAME
+            return [] if gone else self._addresses.get(name, [])
+        found = {ip for *_, address in answers if (ip := _as_ip(str(address[0])))}
+        if "127.0.0.1" in found:
+            found.discard("::1")  # localhost is one server, which seldom listens on both
+        return sorted(found)
+
+
+def _as_ip(host: str) -> str | None:
+    """The one spelling that Envoy matches, if this is an address."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).compressed
+    except ValueError:
+        return None

@@ -1,0 +1,86 @@
+"""One scheduling profile: filter, score, pick."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import isnan
+
+from epp.api import Endpoint, Endpoints, Filter, Rejected, Request
+
+from .steps import BadResult, Step
+
+
+@dataclass(slots=True)
+class ProfileRun:
+    """What happened, as it happened."""
+
+    name: str
+    survivors: list[tuple[str, Endpoints]] = field(default_factory=list)
+    """What was left after each filter."""
+    scored: Endpoints = ()
+    columns: list[tuple[str, float, Sequence[float] | None]] = field(default_factory=list)
+    """Each scorer's name, weight and scores; None if it failed."""
+    totals: Sequence[float] = ()
+    picked: Endpoints = ()
+
+
+@dataclass
+class Profile:
+    filters: list[Step]
+    scorers: list[tuple[Step, float]]
+    picker: Step
+
+    def run(self, request: Request, endpoints: Endpoints, record: ProfileRun) -> Endpoints:
+        for step in self.filters:
+            try:
+                endpoints = checked_endpoints(step.call(request, endpoints))
+            except Exception as error:
+                raise step.fatal(error) from None
+            record.survivors.append((step.name, endpoints))
+            if not endpoints:
+                raise _nothing_left(step)
+
+        totals = [0.0] * len(endpoints)
+        for step, weight in self.scorers:
+            column = _score(step, request, endpoints)
+            record.columns.append((step.name, weight, column))
+            if column is not None:
+                totals = [t + weight * score for t, score in zip(totals, column, strict=True)]
+        record.scored, record.totals = endpoints, totals
+
+        try:
+            picked = checked_endpoints(self.picker.call(request, endpoints, totals))
+            if not picked or picked[0] not in endpoints:
+                raise BadResult("it must return at least one of the endpoints it was given")
+        except Exception as error:
+            raise self.picker.fatal(error) from None
+        record.picked = picked
+        return picked
+
+
+def checked_endpoints(result: object) -> Endpoints:
+    if isinstance(result, list | tuple) and (not result or isinstance(result[0], Endpoint)):
+        return result
+    raise BadResult(f"it must return a list of endpoints, not this {type(result).__name__}")
+
+
+def _score(step: Step, request: Request, endpoints: Endpoints) -> Sequence[float] | None:
+    try:
+        column: Sequence[float] = step.call(request, endpoints)
+        if len(column) != len(endpoints):
+            raise BadResult(f"it gave {len(column)} scores for {len(endpoints)} endpoints")
+        if min(column) < 0 or max(column) > 1:
+            # Written so that NaN passes through, to be caught below.
+            column = [0.0 if s < 0 else 1.0 if s > 1 else s for s in column]
+        if isnan(sum(column, 0.0)):
+            raise BadResult("it gave a score of NaN")
+    except Exception as error:
+        step.failed(error)
+        return None
+    return column
+
+
+def _nothing_left(step: Step) -> Rejected:
+    if isinstance(step.plugin, Filter) and step.plugin.by_load:
+        message = f"every endpoint is too busy for the filter {step.name}; try again later"
+        return Rejected(429, message, "rejected-saturated")
+    return Rejected(503, f"no endpoint passes the filter {step.name}", "rejected-no-endpoints")

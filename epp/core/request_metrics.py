@@ -1,0 +1,140 @@
+"""The metrics that are labelled by model and flow."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from epp.api import Metric, Request, Response
+from epp.api.instruments import MAX_LABEL_LENGTH, Series
+
+# fmt: off
+_LATENCY = (.005, .025, .05, .1, .2, .4, .6, .8, 1, 1.25, 1.5, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 45,
+            60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600)
+# 32778 is upstream's slip, kept so that queries by bucket carry over.
+_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32778, 65536, 131072,
+           262144, 524288, 1048576)
+_NTPOT = (.001, .002, .005, .01, .02, .05, .1, .2, .5, 1, 2, 5, 10)
+_TPOT = (.0005, .00205, .005, .01, .02, .04, .06, .08, .1, .125, .15, .2, .3, .4, .5, .6, .8, 1, 2)
+_ITL = (.001, .005, .01, .02, .04, .06, .08, .1, .15, .2, .3, .5, .75, 1, 2)
+_BYTES = tuple(2**power for power in range(6, 31))
+
+# Each row: the name after llm_d_epp_, the old name after inference_objective_, buckets, help.
+_HISTOGRAMS = (
+    ("request_duration_seconds", "request_duration_seconds", _LATENCY,
+     "From the request's headers to the end of its response."),
+    ("request_size_bytes", "request_sizes", _BYTES, "Size of the forwarded request body."),
+    ("response_size_bytes", "response_sizes", _TOKENS[:15], "Size of an observed response body."),
+    ("request_input_tokens", "input_tokens", _TOKENS, "Prompt tokens, as the engine reports."),
+    ("request_output_tokens", "output_tokens", _TOKENS[:12], "Tokens generated."),
+    ("request_cached_tokens", "prompt_cached_tokens", _TOKENS, "Prompt tokens found cached."),
+    ("request_ntpot_seconds", "normalized_time_per_output_token_seconds", _NTPOT,
+     "A request's duration over its output tokens."),
+    ("request_streaming_tpot_seconds", "", _TPOT, "Time for each output token after the first."),
+    ("request_streaming_itl_seconds", "", _ITL, "Gap between the chunks of a stream."),
+)
+# fmt: on
+
+Labels = tuple[str, str, str, str]
+_LABELS = ("model_name", "target_model_name", "fairness_id", "priority")
+# Clients choose models and fairness ids, and each combination costs some 300 lines of the page.
+# Past the first limit new fairness ids become "other"; past the second, new models do too.
+MAX_FLOWS = 200
+MAX_COMBINATIONS = 400
+
+
+class RequestMetrics:
+    def __init__(self, add: Callable[[Metric], Metric]) -> None:
+        self._add = add
+        self._seen: set[Labels] = set()
+        self._histograms = {
+            name: self._declare("histogram", name, old, text, buckets=buckets)
+            for name, old, buckets, text in _HISTOGRAMS
+        }
+        self._total = self._declare(
+            "counter", "request_total", "request_total", "Requests routed.", drop=("fairness_id",)
+        )
+        self._errors = self._declare(
+            "counter",
+            "request_error_total",
+            "request_error_total",
+            "Requests that the picker refused or the model server failed.",
+            extra=("error_code",),
+        )
+        self._running = self._declare(
+            "gauge", "request_running", "running_requests", "Requests under way.", drop=_LABELS[1:]
+        )
+        self._ttft = self._declare(
+            "histogram",
+            "request_ttft_seconds",
+            "",
+            "From the request's headers to the first bytes of an observed response body.",
+            buckets=_LATENCY[:24],
+            extra=("streaming",),
+        )
+
+    def _declare(
+        self,
+        kind: Literal["counter", "gauge", "histogram"],
+        name: str,
+        old: str,
+        text: str,
+        *,
+        buckets: tuple[float, ...] = (),
+        extra: tuple[str, ...] = (),
+        drop: tuple[str, ...] = _LABELS[2:],
+    ) -> Metric:
+        old = old and f"inference_objective_{old}"
+        labels = _LABELS + extra
+        return self._add(
+            Metric(kind, f"llm_d_epp_{name}", text, labels, buckets, old, dict.fromkeys(drop), 4000)
+        )
+
+    def labels(self, request: Request) -> Labels:
+        model, target = request.model[:MAX_LABEL_LENGTH], request.target_model[:MAX_LABEL_LENGTH]
+        priority = str(request.priority)
+        for labels, limit in (
+            ((model, target, request.fairness_id[:MAX_LABEL_LENGTH], priority), MAX_FLOWS),
+            ((model, target, "other", priority), MAX_COMBINATIONS),
+        ):
+            if labels in self._seen or len(self._seen) < limit:
+                self._seen.add(labels)
+                return labels
+        return "other", "other", "other", priority
+
+    def routed(self, labels: Labels, size: int) -> None:
+        self._total.labels(*labels).add()
+        self._running.labels(*labels).add()
+        self._histograms["request_size_bytes"].labels(*labels).observe(size)
+
+    def failed(self, labels: Labels, code: str) -> None:
+        self._errors.labels(*labels, code).add()
+
+    def chunk_gaps(self, labels: Labels) -> Series:
+        return self._histograms["request_streaming_itl_seconds"].labels(*labels)
+
+    def first_token(self, labels: Labels, seconds: float, streaming: bool) -> None:
+        self._ttft.labels(*labels, "true" if streaming else "false").observe(seconds)
+
+    def ended(
+        self, labels: Labels, request: Request, response: Response, size: int, now: float
+    ) -> None:
+        self._running.labels(*labels).add(-1)
+        if response.status >= 400:
+            self.failed(labels, "ModelServerError")
+        # Without the body, a finished response looks the same as an abandoned one.
+        if not response.status or (response.observed and not response.complete):
+            return
+        duration, output = now - request.arrived, response.usage.output_tokens
+        values = {
+            "request_duration_seconds": duration,
+            "response_size_bytes": size if response.observed else None,
+            "request_input_tokens": response.usage.input_tokens,
+            "request_output_tokens": output,
+            "request_cached_tokens": response.usage.cached_tokens,
+            "request_ntpot_seconds": duration / output if output else None,
+        }
+        if response.streaming and response.first_token_at is not None and output and output > 1:
+            decoding = now - response.first_token_at
+            values["request_streaming_tpot_seconds"] = decoding / (output - 1)
+        for name, value in values.items():
+            if value is not None:
+                self._histograms[name].labels(*labels).observe(value)

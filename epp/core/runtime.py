@@ -1,0 +1,25 @@
+"""What lives as long as the process, whichever pipeline is in use."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from .pool import Pool
+from .telemetry import Telemetry
+
+
+@dataclass
+class Runtime:
+    pool_name: str = "epp"
+    now: Callable[[], float] = time.monotonic
+    random: Random = field(default_factory=Random)
+    staleness: float = 2.0
+    """Seconds after which a scrape no longer counts."""
+    kept: dict[tuple[str, str, int], Any] = field(default_factory=dict)
+    """What plugins keep, by their name and type and the order they asked in."""
+
+    def __post_init__(self) -> None:
+        self.pool = Pool(self.now, self.staleness)
+        self.telemetry = Telemetry(self.pool, self.pool_name)

@@ -1,0 +1,132 @@
+"""Counts the tokens that each endpoint has been sent and still has to work on."""
+
+import asyncio
+from dataclasses import dataclass
+
+from pydantic import NonNegativeFloat, NonNegativeInt
+
+from epp.api import (
+    IN_FLIGHT_LOAD,
+    PREFIX_MATCH,
+    TOKENS,
+    Endpoint,
+    Endpoints,
+    InFlightLoad,
+    Metric,
+    Params,
+    Producer,
+    Request,
+    Response,
+    Slot,
+)
+
+# Used only to guess when a first token came, for streams whose body the picker does not see.
+PREFILL_TOKENS_PER_SECOND = 15_928
+
+
+class InFlightLoadParams(Params):
+    add_estimated_output_tokens: bool = False
+    """Also count the expected output, and hold a request's tokens until it ends."""
+    output_ratio: NonNegativeFloat = 1.5
+    """Expected output tokens for each input token."""
+    max_estimated_output_tokens: NonNegativeInt | None = None
+    """A cap on that expectation, besides the request's own limit."""
+    prefix_match_info_producer_name: str = ""
+    """Whose matches to subtract. The default is approx-prefix-cache-producer, if there is one."""
+
+
+@dataclass(slots=True)
+class _Charges:
+    until_first_token: list[tuple[Endpoint, int]]
+    until_done: list[tuple[Endpoint, int]]
+    guess: asyncio.TimerHandle | None = None
+
+
+class InFlightLoadProducer(Producer):
+    """Count the uncached tokens in flight on each endpoint."""
+
+    params: InFlightLoadParams
+
+    def setup(self) -> None:
+        host = self.host
+        self._tokens = host.reads(TOKENS)
+        self._match = host.reads(
+            PREFIX_MATCH, self.params.prefix_match_info_producer_name, optional=True
+        )
+        self._output = host.writes(IN_FLIGHT_LOAD)
+        self._load = host.keep(dict[Endpoint, int])
+        self._charges = Slot[_Charges]()
+        self._gauge = host.metric(
+            Metric(
+                "gauge",
+                "llm_d_epp_inflight_tokens",
+                "Tokens that an endpoint has been sent and still has to work on.",
+                ("endpoint_name", "namespace", "producer_name"),
+                max_series=20_000,
+            )
+        )
+
+    def produce(self, request: Request, endpoints: Endpoints) -> None:
+        tokens, match = self._tokens.get(request), self._match.get(request)
+        size = tokens.count if tokens else 0
+        matched = match.matched if match else {}
+        output = self._expected_output(request, size)
+        self._output.set(
+            request, InFlightLoad(self._load, lambda e: max(0, size - matched.get(e, 0)) + output)
+        )
+
+    def _expected_output(self, request: Request, size: int) -> int:
+        if not self.params.add_estimated_output_tokens:
+            return 0
+        caps = (request.max_output_tokens, self.params.max_estimated_output_tokens)
+        return min([round(size * self.params.output_ratio), *(c for c in caps if c is not None)])
+
+    def on_routed(self, request: Request, response: Response) -> None:
+        load = self._output.get(request)
+        if load is None:
+            return
+        charges = _Charges([], [])
+        self._charges.set(request, charges)
+        for profile, (first, *_) in request.picks.items():
+            held = self.params.add_estimated_output_tokens and profile != "prefill"
+            cost = load.cost(first)
+            (charges.until_done if held else charges.until_first_token).append((first, cost))
+            self._add(first, cost)
+
+    def on_response(self, request: Request, response: Response) -> None:
+        charges = self._charges.get(request)
+        if charges and response.streaming and not response.observed:
+            backlog = self._load.get(response.endpoint, 0) / PREFILL_TOKENS_PER_SECOND
+            charges.guess = asyncio.get_running_loop().call_later(
+                backlog, self._release, charges.until_first_token
+            )
+
+    def on_first_token(self, request: Request, response: Response) -> None:
+        if charges := self._charges.get(request):
+            self._release(charges.until_first_token)
+
+    def on_done(self, request: Request, response: Response) -> None:
+        if charges := self._charges.pop(request):
+            self._release(charges.until_first_token)
+            self._release(charges.until_done)
+            if charges.guess:
+                charges.guess.cancel()
+
+    def on_endpoint_added(self, endpoint: Endpoint) -> None:
+        self._load.setdefault(endpoint, 0)
+        self._add(endpoint, 0)
+
+    def on_endpoint_removed(self, endpoint: Endpoint) -> None:
+        self._load.pop(endpoint, None)
+        self._gauge.forget(endpoint.name, endpoint.namespace, self.name)
+
+    def _release(self, charges: list[tuple[Endpoint, int]]) -> None:
+        while charges:
+            endpoint, cost = charges.pop()
+            self._add(endpoint, -cost)
+
+    def _add(self, endpoint: Endpoint, tokens: int) -> None:
+        if endpoint in self._load:
+            self._load[endpoint] += tokens
+            series = self._gauge.labels(endpoint.name, endpoint.namespace, self.name)
+            series.set(self._load[endpoint])

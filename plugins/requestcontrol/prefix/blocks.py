@@ -1,0 +1,49 @@
+"""Cuts a prompt into blocks, and names each by everything up to its end."""
+
+from bisect import bisect_left
+from functools import lru_cache
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+BLOCKS_PER_DOUBLING = 16
+
+
+class Chain(NamedTuple):
+    hashes: list[int]
+    ends: list[int]
+    """For each block, the tokens from the prompt's start to the block's end."""
+
+
+def seed_for(model: str, salt: str) -> int:
+    """Engines share cached blocks only within one model or adapter, and one salt."""
+    return xxh3_64_intdigest(f"{len(model)}:{model}{salt}".encode(errors="surrogatepass"))
+
+
+def growing_chain(tokens: bytes, seed: int, block_size: int, limit: int | None) -> Chain:
+    """The chain of a prompt's first `limit` tokens. The last block may be partial.
+
+    After the first 32 blocks their size doubles every 16. That takes 100,000 tokens from 1,563
+    hashes to 121, and rounds a match down by at most one part in 16.
+    """
+    count = min(len(tokens) // 4, limit or len(tokens))
+    if not count:
+        return Chain([], [])
+    boundaries = _boundaries(block_size)
+    ends = [*boundaries[: bisect_left(boundaries, count)], count]
+    view, hashes, start = memoryview(tokens), [], 0
+    for end in ends:
+        seed = xxh3_64_intdigest(view[start * 4 : end * 4], seed)
+        hashes.append(seed)
+        start = end
+    return Chain(hashes, ends)
+
+
+@lru_cache(maxsize=16)
+def _boundaries(size: int) -> list[int]:
+    ends = [size]
+    while ends[-1] < 1 << 32:
+        if ends[-1] >= 2 * BLOCKS_PER_DOUBLING * size:
+            size *= 2
+        ends.append(ends[-1] + size)
+    return ends

@@ -1,0 +1,62 @@
+"""A guess at each engine's prefix cache, made from what was sent to it."""
+
+from collections import OrderedDict
+from itertools import count
+
+from epp.api import Endpoint
+
+from .blocks import Chain
+from .holders import Holders
+
+# The whole index, shared equally among endpoints. A block takes about 250 bytes.
+MAX_BLOCKS = 1_000_000
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.blocks: OrderedDict[int, int] = OrderedDict()  # tokens by hash, oldest first
+        self.tokens = 0
+
+
+class Mirror:
+    def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
+        self.holders = Holders()
+        self._max_blocks = max_blocks
+        self._caches: dict[Endpoint, _Cache] = {}
+        self._fillers = count(-1, -1)  # hashes are never negative
+
+    def track(self, endpoint: Endpoint) -> None:
+        self._caches.setdefault(endpoint, _Cache())
+
+    def drop(self, endpoint: Endpoint) -> None:
+        if cache := self._caches.pop(endpoint, None):
+            self.holders.remove(endpoint, cache.blocks)
+            self.holders.release(endpoint)
+
+    def store(self, endpoint: Endpoint, chain: Chain, capacity: int, filler: int = 0) -> None:
+        """Note that the endpoint has just used the chain, and `filler` more tokens after it."""
+        cache = self._caches.get(endpoint)
+        if cache is None:
+            return
+        blocks, added = cache.blocks, []
+        if filler:
+            blocks[next(self._fillers)] = filler
+            cache.tokens += filler
+        # Tail first, as engines free blocks: a prompt's start is then the last part to go.
+        hashes, ends = chain
+        for index in range(len(hashes) - 1, -1, -1):
+            block = hashes[index]
+            if block in blocks:
+                blocks.move_to_end(block)
+            else:
+                blocks[block] = size = ends[index] - (ends[index - 1] if index else 0)
+                cache.tokens += size
+                added.append(block)
+        self.holders.add(endpoint, added)
+
+        evicted, share = [], self._max_blocks // len(self._caches)
+        while cache.tokens > capacity or len(blocks) > share:
+            block, size = blocks.popitem(last=False)
+            cache.tokens -= size
+            evicted.append(block)
+        self.holders.remove(endpoint, evicted)

@@ -1,0 +1,43 @@
+"""Routing by the requests that engines say they hold."""
+
+from epp.api import Endpoints, Filter, Params, Request, Scorer
+
+from .scaling import lowest_first
+
+
+class QueueScorer(Scorer):
+    """Prefer the shortest waiting queue."""
+
+    def score(self, request: Request, endpoints: Endpoints) -> list[float]:
+        return lowest_first([e.metrics.waiting for e in endpoints])
+
+
+class RunningRequestsScorer(Scorer):
+    """Prefer the fewest running requests."""
+
+    def score(self, request: Request, endpoints: Endpoints) -> list[float]:
+        return lowest_first([e.metrics.running for e in endpoints])
+
+
+class LeastQueueFilter(Filter):
+    """Of n endpoints, keep those whose queue is in the lowest nth of the range."""
+
+    def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        queues = [e.metrics.waiting for e in endpoints]
+        limit = min(queues) + (max(queues) - min(queues)) // len(endpoints)
+        return [e for e in endpoints if e.metrics.waiting <= limit]
+
+
+class LowQueueParams(Params):
+    threshold: int = 128
+    """The longest queue to keep."""
+
+
+class LowQueueFilter(Filter):
+    """Keep endpoints whose queue is at most a threshold."""
+
+    params: LowQueueParams
+    by_load = True
+
+    def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        return [e for e in endpoints if e.metrics.waiting <= self.params.threshold]
