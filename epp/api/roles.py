@@ -9,6 +9,14 @@ from .plugin import Plugin
 from .request import Rejected, Request, Usage
 
 
+def openai_error(error: Rejected) -> dict[str, Any]:
+    if error.status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.status}}
+
+
 class Parser(Plugin, ABC):
     """Reads what routing needs from the bodies of one API."""
 
@@ -28,13 +36,7 @@ class Parser(Plugin, ABC):
 
     def error_body(self, error: Rejected) -> dict[str, Any]:
         """A refusal, in the shape this API's clients expect."""
-        if error.status == 429:
-            kind = "rate_limit_error"
-        else:
-            kind = "invalid_request_error" if error.status < 500 else "server_error"
-        return {
-            "error": {"message": error.message, "type": kind, "param": None, "code": error.status}
-        }
+        return openai_error(error)
 
 
 class Producer(Plugin, ABC):

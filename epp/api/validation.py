@@ -132,17 +132,17 @@ def _without(data: Any, paths: list[KeyPath]) -> Any:
     return kept
 
 
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def models_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from _models_in(argument)
+        yield from models_in(argument)
 
 
 def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
     fields = {f.alias or name: f for name, f in model.model_fields.items()}
     for index, step in enumerate(path):
         if isinstance(step, str) and step in fields:
-            inner = next(_models_in(fields[step].annotation), None)
+            inner = next(models_in(fields[step].annotation), None)
             return _keys_at(inner, path[index + 1 :]) if inner else []
     return list(fields)

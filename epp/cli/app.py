@@ -1,0 +1,189 @@
+"""Wires the parts into a running picker."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
+
+import uvloop
+
+from epp.admin.health import add_health
+from epp.admin.web import application
+from epp.api import PoolState
+from epp.config.load import DEFAULT_FILE, load_config_file, load_config_text
+from epp.core.builder import build_pipeline
+from epp.core.discovery import Follower
+from epp.core.pipeline import Pipeline
+from epp.core.router import Router
+from epp.core.runtime import Runtime
+from epp.core.scraper import Scraper
+from epp.extproc import tls
+from epp.extproc.options import Options
+from epp.extproc.server import ExtProcService, grpc_server
+
+from .eds import HostPublisher
+from .flags import UsageError
+from .ports import serving_grpc, serving_http
+from .settings import Settings
+from .static_endpoints import static_pool
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+QUIET = 1.0  # seconds without a new request, after which a drain with nothing open is over
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    return uvloop.run(main)
+
+
+def stop_signal() -> asyncio.Future[int]:
+    """Resolves to the number of the next SIGINT or SIGTERM."""
+    loop = asyncio.get_running_loop()
+    stopped: asyncio.Future[int] = loop.create_future()
+
+    def stop(number: int) -> None:
+        if not stopped.done():
+            stopped.set_result(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop, number)
+    return stopped
+
+
+@asynccontextmanager
+async def running(settings: Settings, grpc_address: str | None = None) -> AsyncIterator["App"]:
+    """The picker, once it knows its pool. `grpc_address` overrides where gRPC listens."""
+    async with AsyncExitStack() as stack:
+        app = App(settings, stack)
+        await app.start(settings.bind_address if grpc_address is None else grpc_address)
+        yield app
+
+
+class App:
+    def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
+        self.settings = settings
+        self._stack = stack
+        self._draining = False
+        for warning in settings.warnings():
+            log.warning("%s", warning)
+        self.runtime = Runtime(
+            settings.pool_name or "epp", staleness=settings.metrics_staleness_threshold
+        )
+        self.pool = self.runtime.pool
+        self.router = Router(self.runtime, self._pipeline())
+        stack.push_async_callback(self.router.close)
+        options = Options(
+            sample_rate=settings.response_sample_rate,
+            use_subset_hints=not settings.disable_endpoint_subset_filter,
+            emit_scores=settings.emit_endpoint_scores,
+            max_body_bytes=settings.max_body_size,
+            max_buffered_bytes=settings.max_buffered_size,
+        )
+        self._service = ExtProcService(self.router, options)
+
+    def _pipeline(self) -> Pipeline:
+        if self.settings.config_text:
+            loaded = load_config_text(self.settings.config_text, "--config-text")
+        else:
+            loaded = load_config_file(self.settings.config_file or DEFAULT_FILE)
+        pipeline = build_pipeline(loaded, self.runtime)
+        for warning in sorted(loaded.report.warnings):
+            log.warning("%s", warning)
+        return pipeline
+
+    async def start(self, grpc_address: str) -> None:
+        scraper = Scraper(self.runtime, max(0.05, self.settings.refresh_metrics_interval))
+        scraper.use(self.router.pipeline.sources)
+        await self._discover()
+        self._background(scraper.run())
+        if self.settings.eds_file:
+            publisher = HostPublisher(self.settings.eds_file, self.router)
+            try:
+                await publisher.write()
+            except OSError as error:
+                raise UsageError(
+                    f"--eds-file: {error}; name a file in a writable directory"
+                ) from None
+            self._background(publisher.run())
+        await self._listen(grpc_address)
+        log.info(
+            "serving ext_proc on port %d (%s), health on %d and metrics on %d; endpoints: %d",
+            self.grpc_port,
+            "TLS" if self.settings.secure_serving else "plaintext",
+            self.health_port,
+            self.metrics_port,
+            len(self.pool.endpoints),
+        )
+
+    def _states(self) -> AsyncIterator[PoolState]:
+        discovery = self.router.pipeline.discovery
+        if discovery and self.settings.endpoints:
+            raise UsageError("give --endpoints or the config's dataLayer.discovery, not both")
+        if discovery:
+            return discovery.discover()
+        if self.settings.endpoints:
+            return static_pool(self.settings.endpoints, self.settings.pool_namespace)
+        raise UsageError(
+            "no model servers were named: give --endpoints HOST:PORT,... or a config with "
+            "dataLayer.discovery. To look around first, run epp demo"
+        )
+
+    async def _discover(self) -> None:
+        follower = Follower(self.pool)
+        following = self._background(follower.follow(self._states()))
+        known = self._background(follower.known.wait())
+        await asyncio.wait([following, known], return_when=asyncio.FIRST_COMPLETED)
+        if following.done():
+            following.result()
+
+    async def _listen(self, grpc_address: str) -> None:
+        settings, enter = self.settings, self._stack.enter_async_context
+        self.metrics_port = await enter(
+            serving_http(
+                application(self.runtime.telemetry), settings.bind_address, settings.metrics_port
+            )
+        )
+        server = grpc_server(
+            # Above the body limit: a message that gRPC refuses would silently bypass the picker.
+            settings.grpc_max_recv_msg_size or settings.max_body_size + (16 << 20),
+            settings.grpc_max_send_msg_size or -1,
+        )
+        self._service.add_to(server)
+        add_health(server, lambda: True)  # for Envoy's own checks, which must outlast a drain
+        credentials = tls.credentials(settings.cert_path) if settings.secure_serving else None
+        self.grpc_port = await enter(
+            serving_grpc(server, grpc_address, settings.grpc_port, "--grpc-port", credentials)
+        )
+        self._stack.callback(self._service.dismiss_spare_streams)
+        health = grpc_server()
+        add_health(health, lambda: not self._draining)
+        self.health_port = await enter(
+            serving_grpc(health, grpc_address, settings.grpc_health_port, "--grpc-health-port")
+        )
+
+    def _background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+
+        async def stop() -> None:
+            task.cancel()
+            await asyncio.wait([task], timeout=2)
+
+        self._stack.push_async_callback(stop)
+        return task
+
+    async def drain(self) -> None:
+        """Fail readiness, go on serving for a while, then wait for the streams that need us."""
+        self._draining = True
+        service, now = self._service, self.runtime.now
+        log.info("draining, with %d streams open", len(service.streams))
+        started = now()
+        window_ends = started + self.settings.drain_timeout
+        while now() < window_ends:
+            if not service.streams and now() - max(started, service.last_opened) > QUIET:
+                return
+            await asyncio.sleep(0.05)
+        while service.streams and now() < window_ends + self.settings.shutdown_timeout:
+            service.dismiss_spare_streams()
+            await asyncio.sleep(0.05)

@@ -1,0 +1,121 @@
+"""Settings from EPP_* variables and from flags, in the syntax of Go's pflag."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from inspect import cleandoc
+from typing import Annotated, Any, ClassVar, Self, get_origin
+
+from pydantic import Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from epp.api.validation import describe, suggest
+
+from .defaults import format_default
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+# Kubernetes sets EPP_METRICS_PORT=tcp://... in every pod beside a Service called epp-metrics.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+class UsageError(Exception):
+    """The command cannot go on. The text says why, and what to do."""
+
+
+class Flags(BaseSettings):
+    """`pool_name` is `--pool-name` and `EPP_POOL_NAME`. A subclass's docstring heads its help."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="EPP_",
+        env_ignore_empty=True,
+        enable_decoding=False,
+        validate_default=False,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+    )
+    arguments_field: ClassVar[str] = ""
+    """The list that takes whatever is not a flag. Without one, that is an error."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, values: dict[str, Any]) -> dict[str, Any]:
+        kept = {}
+        for name, value in values.items():
+            if isinstance(value, str) and name.endswith("port") and _SERVICE_LINK.match(value):
+                continue
+            if isinstance(value, str) and _is_list(cls.model_fields[name]):
+                value = [item.strip() for item in value.split(",") if item.strip()]
+            kept[name] = value
+        return kept
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], command: str = "epp") -> Self:
+        given: dict[str, Any] = {}
+        for name, value in cls._pairs(iter(argv), command):
+            if name == cls.arguments_field:
+                given.setdefault(name, []).append(value)
+            elif _is_list(cls.model_fields[name]) and name in given:
+                given[name] += f",{value}"
+            elif value or cls.model_fields[name].default is not None:
+                given[name] = value
+        try:
+            return cls(**given)
+        except ValidationError as failure:
+            problems = []
+            for error in failure.errors():
+                name = str(error["loc"][0]) if error["loc"] else ""
+                where = flag(name) if name in given else f"EPP_{name.upper()}"
+                problems.append(f"{where}: {describe(error)}" if name else describe(error))
+            raise UsageError("\n".join(problems)) from None
+
+    @classmethod
+    def _pairs(cls, words: Iterator[str], command: str) -> Iterator[tuple[str, str]]:
+        for word in words:
+            if not word.startswith("-") or word == "-":
+                if not cls.arguments_field:
+                    raise UsageError(f"unexpected argument {word}; see {command} --help")
+                yield cls.arguments_field, word
+                continue
+            spelled, equals, value = word.lstrip("-").partition("=")
+            if spelled in ("h", "help"):
+                print(cls.help(command))
+                raise SystemExit(0)
+            if short := re.fullmatch(r"v(\d+)", spelled):
+                spelled, equals, value = "v", "=", short[1]
+            name = spelled.replace("-", "_")
+            if name not in cls.model_fields or name == cls.arguments_field:
+                hint = suggest(f"--{spelled}", map(flag, cls.model_fields))
+                raise UsageError(f"unknown flag --{spelled}; {hint} (see {command} --help)")
+            if not equals:
+                # As in Go, a boolean never takes the next word.
+                following = "true" if _is_bool(cls.model_fields[name]) else next(words, None)
+                if following is None:
+                    raise UsageError(f"{flag(name)} needs a value")
+                value = following
+            yield name, value
+
+    @classmethod
+    def help(cls, command: str) -> str:
+        """Flags without a description are old ones, which are accepted and not advertised."""
+        lines = [f"Usage: {command} [flags]", "", cleandoc(cls.__doc__ or ""), "", "Flags:"]
+        for name, field in cls.model_fields.items():
+            if field.description and name != cls.arguments_field:
+                default = format_default(field)
+                lines.append(f"  {flag(name)}{f' (default {default})' if default else ''}")
+                text = " ".join(field.description.split())
+                lines += textwrap.wrap(text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6)
+        lines += ["", "Each flag is also a variable: --some-flag is EPP_SOME_FLAG."]
+        return "\n".join(lines)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _is_list(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is list
+
+
+def _is_bool(field: FieldInfo) -> bool:
+    return field.annotation in (bool, bool | None)

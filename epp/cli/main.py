@@ -1,0 +1,35 @@
+"""The `epp` command. Each subcommand is imported only when it is run."""
+
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from epp.api import ConfigError
+from epp.api.validation import suggest
+
+from .flags import UsageError
+
+COMMANDS = ("demo", "envoy-config", "plugins", "up")
+
+
+def main() -> int:
+    command, argv = "serve", sys.argv[1:]
+    if argv == ["--version"]:
+        print(f"epp {version('epp')}")
+        return 0
+    try:
+        if argv and not argv[0].startswith("-"):
+            command, *argv = argv
+            if command not in COMMANDS:
+                raise UsageError(f"unknown command {command}; {suggest(command, COMMANDS)}")
+        status: int = import_module(f"epp.cli.{command.replace('-', '_')}").main(argv)
+    except (UsageError, ConfigError) as error:
+        for line in str(error).splitlines():
+            print(f"error: {line}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `epp plugins | head`
+        sys.stderr.close()
+        return 0
+    return status

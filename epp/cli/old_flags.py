@@ -1,0 +1,45 @@
+"""Upstream's flags that have no effect here. They are accepted so that its manifests work."""
+
+from epp.api import Duration
+
+from .flags import Flags, flag
+
+_LOGS = "logs are JSON unless they go to a terminal"
+_NO_EFFECT = {
+    "allow_experimental_plugins": "no plugin needs it",
+    "refresh_prometheus_metrics_interval": "pool gauges are computed when they are scraped",
+    "enable_pprof": "there is no pprof; use py-spy",
+    "tls_min_version": "gRPC accepts TLS 1.2 and 1.3",
+    "tls_cipher_suites": "set GRPC_SSL_CIPHER_SUITES, with OpenSSL's names",
+    "zap_encoder": _LOGS,
+    "zap_devel": _LOGS,
+    "zap_stacktrace_level": "tracebacks are logged from --v 4",
+    "zap_time_encoding": "times are RFC 3339",
+}
+# What these ask for is always so.
+_ALWAYS = {"zap_encoder": "json", "enable_pprof": False, "tls_min_version": "VersionTLS12"}
+
+
+class OldFlags(Flags):
+    allow_experimental_plugins: bool = False
+    refresh_prometheus_metrics_interval: Duration = 5
+    enable_pprof: bool = True
+    tls_min_version: str = ""
+    tls_cipher_suites: str = ""
+    zap_encoder: str = ""
+    zap_devel: bool = False
+    zap_stacktrace_level: str = ""
+    zap_time_encoding: str = ""
+    health_checking: bool = True
+    enable_grpc_stream_metrics: bool = True
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"{flag(name)} has no effect: {reason}"
+            for name, reason in _NO_EFFECT.items()
+            if name in self.model_fields_set and getattr(self, name) != _ALWAYS.get(name)
+        ]
+        for name in ("health_checking", "enable_grpc_stream_metrics"):
+            if not getattr(self, name):
+                found.append(f"{flag(name)}=false has no effect: it is always on")
+        return found

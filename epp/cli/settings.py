@@ -1,0 +1,106 @@
+"""The picker's flags: upstream's, and a few of our own."""
+
+import os
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from epp.api import Duration
+from epp.api.params import Quantity
+from epp.extproc.options import MAX_BODY_BYTES
+
+from .flags import Port, flag
+from .old_flags import OldFlags
+from .static_endpoints import parse_endpoint
+
+
+class Settings(OldFlags):
+    """Serve as the endpoint picker that Envoy asks where each request should go.
+
+    Other commands, each with its own --help:
+      epp demo           try it, with simulated model servers
+      epp up             run Envoy and the picker in front of your servers
+      epp envoy-config   print a bootstrap for Envoy
+      epp plugins        list the plugins, or show one's parameters
+    """
+
+    arguments_field: ClassVar[str] = "stray_arguments"
+    stray_arguments: list[str] = Field(default_factory=list)
+
+    endpoints: list[str] = Field(default_factory=list)
+    """Model servers as HOST:PORT,... with no cluster. A DNS name stands for all its addresses."""
+    pool_name: str = ""
+    """The InferencePool to serve. With --endpoints or file-discovery, only a label."""
+    pool_namespace: str = Field(default_factory=lambda: os.environ.get("NAMESPACE") or "default")
+    """The pool's namespace. The default is the variable NAMESPACE, if set."""
+    config_file: Path | None = None
+    """An EndpointPickerConfig. Without one, the default policy applies."""
+    config_text: str = ""
+    """The same, given inline."""
+    eds_file: Path | None = None
+    """Keep Envoy's list of hosts in this file, for the bootstrap of `epp envoy-config`."""
+
+    bind_address: str = ""
+    """The address that all ports listen on. The default is every interface."""
+    grpc_port: Port = 9002
+    """The ext_proc port."""
+    grpc_health_port: Port = 9003
+    """The gRPC health port, which is always plaintext."""
+    metrics_port: Port = 9090
+    """The port of /metrics."""
+    secure_serving: bool = True
+    """Use TLS on the ext_proc port."""
+    cert_path: Path | None = None
+    """A directory with tls.crt and tls.key. Without it, the certificate is self-signed."""
+    grpc_max_recv_msg_size: Quantity | None = None
+    """The largest ext_proc message to accept. The default is 16Mi above --max-body-size."""
+    grpc_max_send_msg_size: Quantity | None = None
+    """The largest ext_proc message to send. The default is no limit."""
+    max_body_size: Quantity = MAX_BODY_BYTES
+    """A larger request body gets 413."""
+    max_buffered_size: Quantity = 1 << 30
+    """When request bodies in memory add up to this, more get 429."""
+    drain_timeout: Duration = 30
+    """How long to go on taking requests after SIGTERM."""
+    shutdown_timeout: Duration = 90
+    """How long to wait after that for responses that pass through the picker."""
+
+    disable_endpoint_subset_filter: bool = False
+    """Ignore the proxy's subset hints."""
+    emit_endpoint_scores: bool = False
+    """Put every candidate's total score in the envoy.lb metadata."""
+    response_sample_rate: float = Field(default=0.05, ge=0, le=1)
+    """In lean mode, the share of responses to observe for token and first-token metrics."""
+    refresh_metrics_interval: Duration = 0.05
+    """How often to scrape each endpoint. At least 50ms."""
+    metrics_staleness_threshold: Duration = 2
+    """An older scrape no longer counts."""
+
+    v: int = 2
+    """Verbosity: 2 is normal, and 4 or more is debug."""
+    zap_log_level: str = Field(default="", pattern=r"^(?i:|debug|info|error|panic|\d+)$")
+    """debug, info, error, panic or a number. It overrides --v."""
+
+    @field_validator("endpoints")
+    @classmethod
+    def _valid_endpoints(cls, values: list[str]) -> list[str]:
+        for value in values:
+            parse_endpoint(value)
+        return values
+
+    @model_validator(mode="after")
+    def _one_config(self) -> Self:
+        if self.config_file and self.config_text:
+            raise ValueError("give --config-file or --config-text, not both")
+        return self
+
+    def warnings(self) -> list[str]:
+        found = super().warnings()
+        for word in self.stray_arguments:
+            found.append(f"the argument {word} is ignored; a boolean is written --flag=false")
+        if self.refresh_metrics_interval < 0.05:
+            found.append(f"{flag('refresh_metrics_interval')} is raised to 50ms")
+        if self.cert_path and not self.secure_serving:
+            found.append(f"{flag('cert_path')} has no effect with --secure-serving=false")
+        return found

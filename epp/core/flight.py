@@ -1,0 +1,233 @@
+"""One request's passage through the pipeline, from its headers to its end."""
+
+from collections.abc import Iterable, Sequence
+from time import perf_counter
+
+from epp.api import Endpoint, Endpoints, Rejected, Request, Response
+from epp.api.instruments import Series
+
+from . import headers
+from .model_field import with_model
+from .pool import canonical, within
+from .profile import ProfileRun
+from .request_metrics import Labels
+from .router import Router
+from .telemetry import attempt_labels, in_flight_labels
+
+_ERROR_CODES = {
+    400: "BadRequest",
+    401: "Unauthorized",
+    403: "Forbidden",
+    404: "NotFound",
+    412: "PreconditionFailed",
+    413: "BadRequest",
+    429: "ResourceExhausted",
+    503: "ServiceUnavailable",
+}
+Charge = tuple[Endpoint, Series]
+
+
+class Flight:
+    """Whoever creates one must call `finish`, however the request ends."""
+
+    def __init__(self, router: Router, request: Request) -> None:
+        self.request = request
+        self.pipeline = router.pipeline
+        self.parser = self.pipeline.parser_for(request.path)
+        self.subset: Sequence[str] | None = None
+        """If the proxy gave a hint, the only addresses that may be picked."""
+        self.body = b""
+        """What to forward. Whoever forwards it should empty it."""
+        self.rewritten = False
+        self.runs: list[ProfileRun] = []
+        self.primary_run: ProfileRun | None = None
+        """The one whose picks are the destination."""
+        self.response: Response | None = None
+        """None until it is routed, and again once it has ended."""
+        self._runtime = router.runtime
+        self._telemetry = router.runtime.telemetry
+        self._labels: Labels | None = None
+        self._charges: list[Charge] = []
+        self._prefill_charges: list[Charge] = []
+        self._gaps: Series | None = None
+        self._last_chunk_at = 0.0
+        self._size = 0
+
+    async def route(self) -> None:
+        """Pick the destination, or raise `Rejected`."""
+        request, pipeline = self.request, self.pipeline
+        try:
+            if not (request.body or request.prompts):
+                self._route_at_random()
+                return
+            self._read()
+            candidates = self._candidates()
+            await pipeline.produce(request, candidates)
+            if pipeline.awaits:
+                candidates = self._candidates()
+            # Nothing awaits from here on, so the next request sees this one's pick.
+            for step in pipeline.hooks.admit:
+                step.consult(request, candidates)
+            self._dispatch(self._schedule(candidates), pipeline.destination_port)
+        except Rejected as error:
+            self.refused(error)
+            raise
+        finally:
+            request.body, request.prompts = b"", []
+            for slot in pipeline.shared:
+                slot.pop(request)
+
+    def refused(self, error: Rejected) -> None:
+        metrics = self._telemetry.requests
+        metrics.failed(metrics.labels(self.request), _ERROR_CODES.get(error.status, "Internal"))
+
+    def _route_at_random(self) -> None:
+        """For a request without a body, such as GET /v1/models."""
+        picked = [self._runtime.random.choice(self._candidates())]
+        self.request.picks[""] = picked
+        self._dispatch(picked, None)
+
+    def _read(self) -> None:
+        request, sent = self.request, self.request.headers
+        self.body = request.body
+        opaque = sent.get("content-encoding", "identity").lower() not in ("identity", "") or (
+            sent.get("content-type", "").lower().startswith("multipart/")
+        )
+        parser = self.parser if request.body and not opaque else None
+        if parser:
+            parser.parse.consult(request)
+        request.target_model = request.model
+        if parser and parser.plugin.rewrites_model:
+            self._rewrite()
+        request.fairness_id = sent.get(headers.FAIRNESS_ID, "")
+        for step in self.pipeline.hooks.request:
+            step.consult(request)
+        request.fairness_id = request.fairness_id or "default-flow"
+        self._labels = self._telemetry.requests.labels(request)
+
+    def _rewrite(self) -> None:
+        request = self.request
+        target = request.headers.get(headers.MODEL_REWRITE)
+        if target and target != request.model and (body := with_model(request.body, target)):
+            self.body, self.rewritten, request.target_model = body, True, target
+            self._telemetry.rewrites.labels("", request.model, target).add()
+
+    def _candidates(self) -> Endpoints:
+        pool = self._runtime.pool
+        pool.fill_holes()
+        found, cause = pool.endpoints, "the pool has no ready endpoint"
+        if found and self.subset is not None:
+            found, cause = within(found, self.subset), "no endpoint is in the proxy's subset hint"
+        if found:
+            found, cause = self.pipeline.screen(self.request, found), "every endpoint is sidelined"
+        if not found:
+            raise Rejected(503, cause, "rejected-no-endpoints")
+        return found
+
+    def _schedule(self, candidates: Endpoints) -> Endpoints:
+        request, attempts = self.request, self._telemetry.attempts
+        model = self._labels[1] if self._labels else ""
+        started = perf_counter()
+        try:
+            destination = self.pipeline.schedule(request, candidates, self.runs)
+        except Rejected:
+            attempts.labels("failure", model, "", "", "").add()
+            raise
+        finally:
+            self._telemetry.scheduling_time.observe(perf_counter() - started)
+        attempts.labels("success", model, *attempt_labels(destination[0])).add()
+        self.primary_run = next((run for run in self.runs if run.picked is destination), None)
+        if "if-available" in _preferences(request.headers.get("prefer", "")):
+            match = self.pipeline.prefix_match.get(request)
+            if not match or not match.matched.get(destination[0]):
+                raise Rejected(412, "the prompt is not cached, and Prefer: if-available was set")
+        return destination
+
+    def _dispatch(self, destination: Endpoints, port: int | None) -> None:
+        request, first = self.request, destination[0]
+        addresses = (e.address_at(port) if port else e.address for e in destination)
+        request.target_endpoint = ",".join(dict.fromkeys(addresses))
+        self.response = Response(first, self._runtime.now())
+        self._charges = [self._charge(first)]
+        for name, picked in request.picks.items():
+            if picked is not destination and picked[0] is not first:
+                charges = self._prefill_charges if name == "prefill" else self._charges
+                charges.append(self._charge(picked[0]))
+        if self._labels:
+            self._telemetry.requests.routed(self._labels, len(self.body))
+        for step in self.pipeline.hooks.routed:
+            step.attempt(request, self.response)
+
+    def _charge(self, endpoint: Endpoint) -> Charge:
+        flow = self._labels[2:] if self._labels else ("default-flow", "0")
+        series = self._telemetry.in_flight.labels(*in_flight_labels(endpoint, *flow))
+        series.add()
+        endpoint.in_flight += 1
+        return endpoint, series
+
+    def respond(self, sent: dict[str, str], served: str, observed: bool) -> None:
+        """The response's headers arrived."""
+        response = self.response
+        if response is None:
+            return
+        status = sent.get(":status", "")
+        response.status = int(status) if status.isdecimal() and len(status) == 3 else 200
+        response.headers, response.served, response.observed = sent, canonical(served), observed
+        response.streaming = "text/event-stream" in sent.get("content-type", "").lower()
+        if not observed:
+            _release(self._prefill_charges)  # a decode server answers once prefill is done
+        for step in self.pipeline.hooks.response:
+            step.attempt(self.request, response)
+
+    def chunk(self, data: bytes) -> None:
+        """A piece of the response's body arrived. This runs for every token."""
+        response = self.response
+        if response is None or not data:
+            return
+        now = self._runtime.now()
+        if self._gaps:
+            self._gaps.observe(now - self._last_chunk_at)
+        elif response.first_token_at is None:
+            self._first_token(response, now)
+        self._last_chunk_at = now
+        self._size += len(data)
+        for step in self.pipeline.hooks.chunk:
+            step.attempt(self.request, response, data)
+
+    def _first_token(self, response: Response, now: float) -> None:
+        response.first_token_at = now
+        _release(self._prefill_charges)
+        if self._labels and response.status < 400:
+            metrics = self._telemetry.requests
+            metrics.first_token(self._labels, now - self.request.arrived, response.streaming)
+            self._gaps = metrics.chunk_gaps(self._labels) if response.streaming else None
+        for step in self.pipeline.hooks.first_token:
+            step.attempt(self.request, response)
+
+    def finish(self, complete: bool = False, usage_in: Iterable[bytes] = ()) -> None:
+        """End it. Only the first call counts. `usage_in` is JSON that may hold token counts."""
+        response, self.response = self.response, None
+        if response is None:
+            return
+        response.complete = complete
+        _release(self._prefill_charges)
+        _release(self._charges)
+        if self.parser:
+            for document in usage_in:
+                self.parser.read_usage.attempt(document, response.usage)
+        if self._labels:
+            now = self._runtime.now()
+            self._telemetry.requests.ended(self._labels, self.request, response, self._size, now)
+        for step in self.pipeline.hooks.done:
+            step.attempt(self.request, response)
+
+
+def _release(charges: list[Charge]) -> None:
+    while charges:
+        endpoint, series = charges.pop()
+        endpoint.in_flight -= 1
+        series.add(-1)
+
+
+def _preferences(header: str) -> list[str]:
+    return [token.partition(";")[0].strip().lower() for token in header.split(",")]

@@ -1,0 +1,179 @@
+"""One ext_proc stream as a state machine without I/O: a message in, messages out.
+
+                      full duplex                  lean (request BUFFERED)
+    request headers   no reply yet                 an empty reply
+    request body      kept until the last          it is the whole body
+    then route        headers reply, body pieces   all in the reply to the last message
+
+Headers that end the stream are routed at once, and trailers end a body.
+"""
+
+import logging
+from collections.abc import Iterator
+from enum import Enum, auto
+from uuid import uuid4
+
+from epp.api import Rejected, Request
+from epp.api.roles import openai_error
+from epp.core import headers
+from epp.core.flight import Flight
+from epp.core.router import Router
+
+from . import ext_proc_pb2 as pb
+from . import messages
+from .options import Options
+from .response_side import Mode, Replies, ResponseSide
+
+log = logging.getLogger(__name__)
+
+
+class State(Enum):
+    RECEIVING = auto()
+    ROUTING = auto()
+    """The server must await `flight.route()`, then call `routed` or `refuse`."""
+    FORWARDED = auto()
+    REFUSED = auto()
+
+
+class Exchange:
+    """Call `close` when the stream ends, however it ends."""
+
+    def __init__(self, first: pb.ProcessingRequest, router: Router, options: Options) -> None:
+        self.state = State.RECEIVING
+        self.flight = Flight(router, _request(first, router.runtime.now()))
+        self._options = options
+        self._chunks: list[bytes] = []
+        self._held = 0
+        self._last_kind = ""
+        self._mode = response_mode = Mode.FULL_DUPLEX_STREAMED
+        if first.HasField("protocol_config"):
+            self._mode = first.protocol_config.request_body_mode
+            response_mode = first.protocol_config.response_body_mode
+        self.full_duplex = Mode.FULL_DUPLEX_STREAMED in (self._mode, response_mode)
+        self._response = ResponseSide(
+            self.flight,
+            response_mode,
+            can_raise=not self.full_duplex,  # Envoy ignores a mode override there
+            sampled=router.runtime.random.random() < options.sample_rate,
+        )
+
+    @property
+    def needs_picker(self) -> bool:
+        return self.state is State.ROUTING or self._response.needs_picker
+
+    def receive(self, message: pb.ProcessingRequest) -> Replies:
+        kind = message.WhichOneof("request")
+        if kind == "response_body":
+            return self._response.body(message.response_body)
+        if kind == "response_headers":
+            self._forwarded()  # if we had not routed it, Envoy has gone on without us
+            return self._response.headers(message)
+        if kind == "response_trailers":
+            return self._response.trailers()
+        if kind is None:
+            return ()
+        if self.state is not State.RECEIVING:
+            return (messages.unchanged(kind),)
+        if self._options.use_subset_hints and (hint := messages.subset_hint(message)) is not None:
+            self.flight.subset = hint
+        try:
+            return self._request_message(kind, message)
+        except Rejected as error:
+            self.flight.refused(error)
+            return self.refuse(error)
+
+    def _request_message(self, kind: str, message: pb.ProcessingRequest) -> Replies:
+        self._last_kind = kind
+        if kind == "request_headers" and not message.request_headers.end_of_stream:
+            if self._mode == Mode.FULL_DUPLEX_STREAMED:
+                return ()
+            if self._mode == Mode.BUFFERED:
+                reply = messages.unchanged(kind)
+                self._clean(reply.request_headers.response.header_mutation)
+                return (reply,)
+            log.warning(
+                "routing without the body: set Envoy's request_body_mode to BUFFERED or "
+                "FULL_DUPLEX_STREAMED"
+            )
+        elif kind == "request_body":
+            chunk = message.request_body.body
+            self._options.reserve(self._held, len(chunk))
+            self._held += len(chunk)
+            if chunk:
+                self._chunks.append(chunk)
+            # A buffered body is whole even when trailers follow, and they wait for our reply.
+            if self._mode != Mode.BUFFERED and not message.request_body.end_of_stream:
+                return ()
+        self.flight.request.body = b"".join(self._chunks)
+        self._chunks.clear()
+        self.state = State.ROUTING
+        return ()
+
+    def routed(self) -> Iterator[pb.ProcessingResponse]:
+        flight, last = self.flight, self._last_kind
+        streamed = self._mode == Mode.FULL_DUPLEX_STREAMED
+        kind = "request_headers" if streamed else last
+        reply = messages.unchanged(kind)
+        self._set_metadata(reply)
+        if kind != "request_trailers":  # that reply can steer only by metadata
+            self._set_headers(getattr(reply, kind).response, clean=kind == "request_headers")
+        if flight.rewritten and not streamed:
+            reply.request_body.response.body_mutation.body = flight.body
+        yield reply
+        if streamed and (flight.body or last == "request_body"):
+            yield from messages.pieces("request_body", flight.body, last == "request_body")
+        if streamed and last == "request_trailers":
+            yield messages.unchanged(last)
+        self._forwarded()
+
+    def refuse(self, error: Rejected) -> Replies:
+        self.state = State.REFUSED
+        parser = self.flight.parser
+        body = parser.plugin.error_body(error) if parser else openai_error(error)
+        return (messages.refusal(error, body),)
+
+    def close(self) -> None:
+        self._forwarded()
+        self._response.finish(complete=False)
+
+    def _forwarded(self) -> None:
+        self.state = State.FORWARDED
+        self._options.buffered_bytes -= self._held
+        self._held, self.flight.body = 0, b""
+        self._chunks.clear()
+
+    def _clean(self, mutation: pb.HeaderMutation) -> None:
+        request = self.flight.request
+        mutation.remove_headers.extend(n for n in headers.PICKER_ONLY if n in request.headers)
+        if not request.headers.get("x-request-id"):
+            messages.set_headers(mutation, {"x-request-id": request.id})
+
+    def _set_headers(self, response: pb.CommonResponse, *, clean: bool) -> None:
+        flight, mutation = self.flight, response.header_mutation
+        response.clear_route_cache = True
+        values = {**flight.request.set_headers, headers.DESTINATION: flight.request.target_endpoint}
+        if flight.body:
+            values["content-length"] = str(len(flight.body))
+        if clean:
+            self._clean(mutation)
+        if flight.rewritten and "accept-encoding" in flight.request.headers:
+            # The name could not be restored in a compressed response.
+            mutation.remove_headers.append("accept-encoding")
+        messages.set_headers(mutation, values)
+
+    def _set_metadata(self, reply: pb.ProcessingResponse) -> None:
+        flight = self.flight
+        lb = reply.dynamic_metadata.fields[messages.LB].struct_value
+        lb.fields[headers.DESTINATION].string_value = flight.request.target_endpoint
+        if self._options.emit_scores and (run := flight.primary_run):
+            lb[headers.SCORES] = {e.address: t for e, t in zip(run.scored, run.totals, strict=True)}
+
+
+def _request(first: pb.ProcessingRequest, now: float) -> Request:
+    sent = messages.read_headers(first.request_headers)
+    for old, current in headers.RENAMED.items():
+        if old in sent:
+            sent.setdefault(current, sent[old])
+    path = sent.get(":path") or sent.get("x-original-path") or sent.get("x-forwarded-path")
+    path = (path or "/v1/completions").partition("?")[0].removesuffix("/")
+    return Request(sent, id=sent.get("x-request-id") or str(uuid4()), path=path, arrived=now)

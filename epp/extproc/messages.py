@@ -1,0 +1,91 @@
+"""Reads and builds ext_proc messages."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from google.protobuf.struct_pb2 import Value
+
+from epp.api import Rejected
+from epp.core import headers
+
+from . import ext_proc_pb2 as pb
+
+PIECE_BYTES = 62_000  # some proxies refuse more than 64 KiB in a reply
+LB = "envoy.lb"
+_SUBSET_HINT = "envoy.lb.subset_hint"
+_OVERWRITE = pb.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
+_NO_CONTROLS = dict.fromkeys((*range(32), 127), " ")
+
+
+def read_headers(message: pb.HttpHeaders) -> dict[str, str]:
+    return {
+        h.key.lower(): h.raw_value.decode(errors="replace") or h.value
+        for h in message.headers.headers
+    }
+
+
+def subset_hint(message: pb.ProcessingRequest) -> list[str] | None:
+    value = _metadata(message, _SUBSET_HINT, headers.SUBSET)
+    if value is None or value.WhichOneof("kind") not in ("list_value", "string_value"):
+        return None
+    items = value.list_value.values if value.HasField("list_value") else [value]
+    return [part.strip() for item in items for part in item.string_value.split(",")]
+
+
+def served_endpoint(message: pb.ProcessingRequest) -> str:
+    value = _metadata(message, LB, headers.SERVED)
+    return "" if value is None else value.string_value
+
+
+def _metadata(message: pb.ProcessingRequest, namespace: str, key: str) -> Value | None:
+    namespaces = message.metadata_context.filter_metadata
+    if namespace not in namespaces:
+        return None
+    return namespaces[namespace].fields.get(key)
+
+
+def set_headers(mutation: pb.HeaderMutation, values: Mapping[str, str]) -> None:
+    for name, value in values.items():
+        option = mutation.set_headers.add(append_action=_OVERWRITE)
+        option.header.key = name
+        # A plugin may pass on a client's text, and Envoy fails the request over a line break.
+        option.header.raw_value = str(value).translate(_NO_CONTROLS).encode(errors="replace")
+
+
+def unchanged(kind: str) -> pb.ProcessingResponse:
+    """The reply that lets a message of this kind go on as it is."""
+    reply = pb.ProcessingResponse()
+    getattr(reply, kind).SetInParent()
+    return reply
+
+
+def pieces(kind: str, body: bytes, last: bool) -> Iterator[pb.ProcessingResponse]:
+    """A body as full-duplex replies. An empty one is one empty piece."""
+    for start in range(0, len(body) or 1, PIECE_BYTES):
+        reply = pb.ProcessingResponse()
+        piece = getattr(reply, kind).response.body_mutation.streamed_response
+        piece.body = body[start : start + PIECE_BYTES]
+        piece.end_of_stream = last and start + PIECE_BYTES >= len(body)
+        yield reply
+
+
+def refusal(error: Rejected, body: Mapping[str, Any]) -> pb.ProcessingResponse:
+    reply = pb.ProcessingResponse()
+    answer = reply.immediate_response
+    answer.status.code = error.status
+    answer.body = json.dumps(body).encode()
+    answer.details = error.reason or "rejected-by-endpoint-picker"
+    values = {"content-type": "application/json"}
+    if error.reason:
+        values[headers.DROPPED_REASON] = error.reason
+    if error.status == 429:
+        values["retry-after"] = "1"
+    set_headers(answer.headers, values)
+    return reply
+
+
+def longer_timeout(seconds: int) -> pb.ProcessingResponse:
+    reply = pb.ProcessingResponse()
+    reply.override_message_timeout.seconds = seconds
+    return reply

@@ -1,0 +1,89 @@
+"""The second half of an exchange: the response, on its way to the client."""
+
+from collections.abc import Iterable
+
+from epp.core.flight import Flight
+
+from . import ext_proc_pb2 as pb
+from . import messages
+from .renaming import Renamer
+from .usage import EventUsage, JsonUsage
+
+Mode = pb.ProcessingMode
+Replies = Iterable[pb.ProcessingResponse]
+
+
+class ResponseSide:
+    def __init__(self, flight: Flight, mode: int, *, can_raise: bool, sampled: bool) -> None:
+        self._flight = flight
+        self._mode = mode
+        self._can_raise = can_raise
+        self._sampled = sampled
+        self._usage: EventUsage | JsonUsage | None = None
+        self._renamer: Renamer | None = None
+
+    @property
+    def needs_picker(self) -> bool:
+        """Whether the client would lose something if the picker left the stream now."""
+        return self._flight.response is not None and (
+            self._mode == Mode.FULL_DUPLEX_STREAMED or self._renames()
+        )
+
+    def _renames(self) -> bool:
+        return self._flight.rewritten and bool(self._flight.request.model)
+
+    def headers(self, message: pb.ProcessingRequest) -> Replies:
+        flight, response = self._flight, self._flight.response
+        reply = messages.unchanged("response_headers")
+        if response is None:
+            return (reply,)
+        sent = messages.read_headers(message.response_headers)
+        has_body = not message.response_headers.end_of_stream
+        wanted = self._renames() or self._sampled or bool(flight.pipeline.hooks.chunk)
+        if has_body and wanted and self._mode == Mode.NONE and self._can_raise:
+            self._mode = reply.mode_override.response_body_mode = Mode.STREAMED
+            reply.mode_override.response_trailer_mode = Mode.SEND
+        flight.respond(sent, messages.served_endpoint(message), self._mode != Mode.NONE)
+
+        mutation = reply.response_headers.response.header_mutation
+        messages.set_headers(mutation, {"x-went-into-resp-headers": "true", **response.set_headers})
+        if not has_body:
+            flight.finish(complete=True)
+        elif response.observed and sent.get("content-encoding", "identity") == "identity":
+            if flight.parser and (key := flight.parser.plugin.usage_key):
+                self._usage = EventUsage(key) if response.streaming else JsonUsage(key)
+            if self._renames() and (
+                response.streaming or "json" in sent.get("content-type", "json")
+            ):
+                asked, target = flight.request.model, flight.request.target_model
+                self._renamer = Renamer(target, asked, events=response.streaming)
+                mutation.remove_headers.append("content-length")
+        return (reply,)
+
+    def body(self, message: pb.HttpBody) -> Replies:
+        chunk = data = message.body
+        last = message.end_of_stream or self._mode == Mode.BUFFERED
+        self._flight.chunk(chunk)
+        if self._usage:
+            self._usage.feed(chunk)
+        if self._renamer:
+            data = self._renamer.feed(chunk) + (self._renamer.flush() if last else b"")
+        if last:
+            self.finish(complete=True)
+        if self._mode == Mode.FULL_DUPLEX_STREAMED:
+            return messages.pieces("response_body", data, last)
+        reply = messages.unchanged("response_body")
+        if data != chunk:
+            reply.response_body.response.body_mutation.body = data
+        return (reply,)
+
+    def trailers(self) -> Replies:
+        held = self._renamer.flush() if self._renamer else b""
+        self.finish(complete=True)
+        released = held and self._mode == Mode.FULL_DUPLEX_STREAMED
+        replies = messages.pieces("response_body", held, last=False) if released else ()
+        return (*replies, messages.unchanged("response_trailers"))
+
+    def finish(self, complete: bool) -> None:
+        usage, self._usage = self._usage, None
+        self._flight.finish(complete, usage.documents() if usage else ())

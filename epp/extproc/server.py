@@ -1,0 +1,195 @@
+"""The gRPC service: a loop around an exchange for each stream."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+import grpc
+
+from epp.api import Metric, Rejected
+from epp.core.router import Router
+from epp.core.steps import explain
+
+from . import ext_proc_pb2 as pb
+from . import messages
+from .exchange import Exchange, State
+from .options import Options
+
+log = logging.getLogger(__name__)
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+# A request that waits longer than PATIENCE asks Envoy for this long, which our bootstrap allows.
+LONGEST_WAIT = 3600
+PATIENCE = 0.05
+Context = grpc.aio.ServicerContext[pb.ProcessingRequest, pb.ProcessingResponse]
+
+# fmt: off
+_REQUEST_BUCKETS = (.0005, .001, .002, .005, .01, .015, .025, .04, .06, .1, .25, .5, 1, 2.5, 5, 10)
+_RESPONSE_BUCKETS = (.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5,
+                     5)
+_STREAM_BUCKETS = (.01, .1, .5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+# fmt: on
+
+
+def grpc_server(max_receive: int = 4096, max_send: int = -1) -> grpc.aio.Server:
+    return grpc.aio.server(
+        options=[
+            ("grpc.so_reuseport", 0),  # or a second picker would share the port unnoticed
+            ("grpc.max_receive_message_length", max_receive),
+            ("grpc.max_send_message_length", max_send),
+            # The defaults cancel a quarter of a burst of 5,000 new streams.
+            ("grpc.server.max_pending_requests", 100_000),
+            ("grpc.server.max_pending_requests_hard_limit", 100_000),
+        ]
+    )
+
+
+class ExtProcService:
+    def __init__(self, router: Router, options: Options) -> None:
+        self.streams: dict[asyncio.Task[Any], Exchange | None] = {}
+        self.last_opened = float("-inf")
+        self._router = router
+        self._options = options
+        self._dismissed: set[asyncio.Task[Any]] = set()
+        add = router.runtime.telemetry.add
+        self._request_time, self._response_time, self._stream_time = (
+            add(
+                Metric("histogram", f"llm_d_epp_{name}_duration_seconds", text, (), buckets)
+            ).labels()
+            for name, text, buckets in (
+                ("request_processing", "From a whole request to its pick.", _REQUEST_BUCKETS),
+                ("response_processing", "The picker's work on one response.", _RESPONSE_BUCKETS),
+                ("extproc_stream", "How long ext_proc streams last.", _STREAM_BUCKETS),
+            )
+        )
+        self._open = add(Metric("gauge", "llm_d_epp_extproc_streams_inflight", "Open streams."))
+        self._closed = add(
+            Metric("counter", "llm_d_epp_extproc_streams_total", "Streams that ended.", ("code",))
+        )
+        router.runtime.telemetry.samplers.append(lambda: self._open.labels().set(len(self.streams)))
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        handler: Any = grpc.stream_stream_rpc_method_handler(
+            self._process, pb.ProcessingRequest.FromString, pb.ProcessingResponse.SerializeToString
+        )
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, {"Process": handler})]
+        )
+
+    def dismiss_spare_streams(self) -> None:
+        """End, with OK, the streams that can do without us. Stopping the server would cut them."""
+        for task, exchange in self.streams.items():
+            if not (exchange and exchange.needs_picker) and task not in self._dismissed:
+                self._dismissed.add(task)
+                task.cancel()
+
+    async def _process(self, _: object, context: Context) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self.streams[task] = exchange = None
+        opened = self.last_opened = self._router.runtime.now()
+        code = "OK"
+        try:
+            first = await _read(context)
+            if first is not None:
+                self.streams[task] = exchange = Exchange(first, self._router, self._options)
+                await self._converse(exchange, first, context)
+        except asyncio.CancelledError:
+            if task not in self._dismissed:
+                code = "Canceled"
+                raise
+            if exchange and exchange.state is State.RECEIVING:
+                await _write(context, exchange.refuse(_shutting_down()))
+        except grpc.aio.BaseError:
+            code = "Canceled"  # Envoy went away while we were writing
+        except Exception as error:
+            code = "Internal"
+            log.error("an ext_proc stream failed: %s", explain(error))
+            log.debug("the stream raised", exc_info=error)
+            context.set_code(grpc.StatusCode.INTERNAL)
+        finally:
+            if exchange:
+                exchange.close()
+            del self.streams[task]
+            self._dismissed.discard(task)
+            self._closed.labels(code).add()
+            self._stream_time.observe(self._router.runtime.now() - opened)
+
+    async def _converse(
+        self, exchange: Exchange, message: pb.ProcessingRequest | None, context: Context
+    ) -> None:
+        busy = 0.0
+        try:
+            while message is not None:
+                started = perf_counter()
+                replies = exchange.receive(message)
+                if exchange.state is State.FORWARDED:
+                    busy += perf_counter() - started
+                message = None  # a body must not stay in memory for as long as the response
+                await _write(context, replies)
+                next_read = None
+                if exchange.state is State.ROUTING:
+                    next_read = await self._route(exchange, context)
+                if exchange.state is State.REFUSED:
+                    return
+                message = await (next_read or _read(context))
+        finally:
+            if busy:
+                self._response_time.observe(busy)
+
+    async def _route(
+        self, exchange: Exchange, context: Context
+    ) -> asyncio.Task[pb.ProcessingRequest | None] | None:
+        """Route and reply. Returns the read that is under way, if it had to start one."""
+        started = perf_counter()
+        reading = None
+        try:
+            if exchange.flight.pipeline.awaits:
+                # Only a read tells us that the client left, or that Envoy gave up on us.
+                reading = asyncio.create_task(_read(context))
+                if not await _route_unless_interrupted(exchange, context, reading):
+                    return reading
+            else:
+                await exchange.flight.route()
+            replies: Iterable[pb.ProcessingResponse] = exchange.routed()
+        except Rejected as error:
+            replies = exchange.refuse(error)
+        self._request_time.observe(perf_counter() - started)
+        await _write(context, replies)
+        return reading
+
+
+async def _route_unless_interrupted(
+    exchange: Exchange, context: Context, reading: asyncio.Task[pb.ProcessingRequest | None]
+) -> bool:
+    routing = asyncio.create_task(exchange.flight.route())
+    try:
+        await asyncio.wait([routing], timeout=PATIENCE)
+        if not routing.done():
+            if not exchange.full_duplex:
+                await context.write(messages.longer_timeout(LONGEST_WAIT))
+            await asyncio.wait([routing, reading], return_when=asyncio.FIRST_COMPLETED)
+        if routing.done():
+            routing.result()
+        return routing.done()
+    finally:
+        routing.cancel()
+
+
+async def _read(context: Context) -> pb.ProcessingRequest | None:
+    with suppress(grpc.aio.BaseError):
+        message = await context.read()
+        if isinstance(message, pb.ProcessingRequest):
+            return message
+    return None
+
+
+async def _write(context: Context, replies: Iterable[pb.ProcessingResponse]) -> None:
+    for reply in replies:
+        await context.write(reply)
+
+
+def _shutting_down() -> Rejected:
+    return Rejected(503, "the endpoint picker is stopping; try again", "rejected-shutting-down")

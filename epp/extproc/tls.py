@@ -1,0 +1,52 @@
+"""The certificate of the ext_proc port."""
+
+import datetime
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from epp.api import ConfigError
+from epp.api.problems import Problem
+
+Pair = tuple[bytes, bytes]
+"""A private key and its certificate chain, in PEM."""
+
+
+def credentials(directory: Path | None) -> grpc.ServerCredentials:
+    return grpc.ssl_server_credentials([read_pair(directory) if directory else self_signed()])
+
+
+def read_pair(directory: Path) -> Pair:
+    try:
+        key, chain = (directory / "tls.key").read_bytes(), (directory / "tls.crt").read_bytes()
+        public = serialization.load_pem_private_key(key, None).public_key()
+        if public != x509.load_pem_x509_certificates(chain)[0].public_key():
+            raise ValueError("the key is not the certificate's")
+    except (OSError, ValueError, TypeError) as error:
+        message = f"needs a matching tls.crt and unencrypted tls.key, in PEM: {error}"
+        raise ConfigError([Problem(str(directory), 0, "", message)]) from None
+    return key, chain
+
+
+def self_signed() -> Pair:
+    # Gateways do not verify it. An elliptic key takes a millisecond, and RSA 4096 over a second.
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "Inference Ext")])
+    now = datetime.datetime.now(datetime.UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(hours=1))
+        .not_valid_after(now + datetime.timedelta(days=3650))
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return private, certificate.public_bytes(pem)
