@@ -11,8 +11,6 @@ from .hosts import POOL_CLUSTER, load_assignment, socket_address
 
 Config = dict[str, Any]
 
-# Keep this below the picker's gRPC message limit, or larger bodies bypass the picker unseen.
-MAX_BODY_BYTES = 64 << 20
 STAT_PREFIX = "inference"
 _FLOW_WINDOW_BYTES = 1 << 20
 _MAX_STREAMS = 100_000
@@ -31,6 +29,8 @@ class Bootstrap:
     picker_port: int = 9002
     picker_tls: bool = True
     admin_port: int = 9901
+    max_body_bytes: int = 64 << 20
+    """Keep it below the picker's gRPC message limit, or larger bodies bypass the picker."""
 
     def render(self) -> Config:
         return {
@@ -59,7 +59,7 @@ class Bootstrap:
                     mutations=removals,
                 )
             ],
-            route_config={"virtual_hosts": [_virtual_host()]},
+            route_config={"virtual_hosts": [_virtual_host(self.max_body_bytes)]},
             http_filters=[
                 self._ext_proc(),
                 _extension("envoy.filters.http.router", "filters.http.router.v3.Router"),
@@ -145,7 +145,7 @@ class Bootstrap:
         return cluster
 
 
-def _virtual_host() -> Config:
+def _virtual_host(max_body_bytes: int) -> Config:
     retries = {
         # Only failures that the server cannot have acted on: nothing is generated twice.
         "retry_on": "connect-failure,refused-stream,reset-before-request",
@@ -156,7 +156,7 @@ def _virtual_host() -> Config:
     return {
         "name": "all",
         "domains": ["*"],
-        "request_body_buffer_limit": MAX_BODY_BYTES,
+        "request_body_buffer_limit": max_body_bytes,
         "routes": [{"match": {"prefix": "/"}, "route": route}],
     }
 

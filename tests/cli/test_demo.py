@@ -1,0 +1,60 @@
+import asyncio
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from tests.cli.commands import EPP, epp, eventually, is_alive
+
+
+async def test_the_demo_shows_cache_hits_and_its_curl_line_works():
+    async with epp("demo") as demo:
+        curl = (await demo.says(r"curl .*"))[0]
+        reply = await asyncio.to_thread(subprocess.check_output, curl, shell=True, timeout=60)
+        assert json.loads(reply)["choices"][0]["message"]["content"]
+
+        await demo.says(r"s: ([6-9]\d|\d{3,}) requests")
+        children = demo.children()
+        demo.interrupt()
+        assert await demo.status() == 0
+        assert "envoy" in children
+        assert not any(map(is_alive, children.values()))
+
+        summary = demo.output.partition("Summary")[2]
+        assert ", 0 failed" in summary
+        assert "\x1b" not in demo.output
+        # Chance alone would find a quarter of them.
+        cached, turns = map(int, re.search(r"(\d+) of (\d+) found", summary).groups())
+        assert cached > turns / 2
+
+
+def test_on_a_terminal_it_draws_a_table_until_its_duration_is_over():
+    screen, terminal = pty.openpty()
+    command = [EPP, "demo", "--duration=1s", "--full-duplex"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as demo:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # Linux reports the end of a terminal as an error.
+            while chunk := os.read(screen, 65536):
+                shown += chunk
+    os.close(screen)
+    assert demo.returncode == 0, shown
+    assert shown.count(b"Cache hits") > 1
+    assert b"Summary" in shown
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+async def test_no_process_outlives_the_demo(number, status):
+    async with epp("demo") as demo:
+        await demo.says("Ctrl-C")
+        children = demo.children()
+        assert "envoy" in children
+        demo.process.send_signal(number)
+        assert await demo.status() == status
+        await eventually(lambda: not any(map(is_alive, children.values())))

@@ -1,0 +1,55 @@
+import subprocess
+
+import pytest
+import yaml
+
+from epp.cli.settings import Settings
+from epp.envoy.hosts import write_hosts
+from epp.envoy.process import find_envoy
+from tests.cli.commands import EPP
+
+
+def envoy_config(directory, *flags):
+    command = [EPP, "envoy-config", *flags]
+    return subprocess.run(command, cwd=directory, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], "request_body_mode: BUFFERED"),
+        (["--full-duplex"], "response_body_mode: FULL_DUPLEX_STREAMED"),
+        (["--picker-address=localhost", "--listen-address=::1"], "type: STRICT_DNS"),
+        (["--secure-serving=false", "--grpc-port=9100"], "--grpc-port=9100 --secure-serving=false"),
+    ],
+)
+def test_envoy_accepts_the_bootstrap(tmp_path, flags, expected):
+    printed = envoy_config(tmp_path, *flags).stdout
+    assert expected in printed
+    (tmp_path / "envoy.yaml").write_text(printed)
+    write_hosts(tmp_path / "eds.yaml", [("127.0.0.1", 8000), ("::1", 8000)])
+    command = [find_envoy(), "--mode", "validate", "--config-path", tmp_path / "envoy.yaml"]
+    checked = subprocess.run(command, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stderr[-2000:]
+    assert "deprecated" not in checked.stderr.lower()
+
+
+def test_the_defaults_fit_a_picker_with_its_own_defaults(tmp_path):
+    printed = envoy_config(tmp_path).stdout
+    picker = Settings.parse(["--endpoints=127.0.0.1:8000"], command="epp")
+    cluster = yaml.safe_load(printed)["static_resources"]["clusters"][1]
+    [host] = cluster["load_assignment"]["endpoints"][0]["lb_endpoints"]
+    assert host["endpoint"]["address"]["socket_address"]["port_value"] == picker.grpc_port
+    assert ("transport_socket" in cluster) == picker.secure_serving
+    assert f"--eds-file {tmp_path / 'eds.yaml'}\n" in printed
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--listen-address=name", "--picker-address=epp:9002", "--port=70000", "--eds-file=a\nb"],
+)
+def test_a_bad_flag_is_named_and_nothing_is_printed(tmp_path, flag):
+    result = envoy_config(tmp_path, flag)
+    assert (result.returncode != 0, result.stdout) == (True, "")
+    assert flag.partition("=")[0] in result.stderr
+    assert "Traceback" not in result.stderr
