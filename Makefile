@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=epp/extproc=proto epp/extproc/ext_proc.proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint proto pins
+.PHONY: demo test lint proto table pins
 
 demo: .venv/.demo
 	$(BIN)/epp demo $(ARGS)
@@ -23,6 +23,14 @@ lint: .venv/.dev
 
 proto: .venv/.dev
 	$(PROTOC) --python_out=. --pyi_out=.
+
+# Rewrite the table in plugins/README.md.
+table: .venv/.dev
+	mkdir -p build
+	sed '/^<!-- table/q' plugins/README.md > build/plugins.md
+	$(BIN)/epp plugins >> build/plugins.md
+	sed -n '/^<!-- end of table/,$$p' plugins/README.md >> build/plugins.md
+	mv build/plugins.md plugins/README.md
 
 # Resolve constraints.txt again, after a change to the dependencies. Needs uv.
 pins:

@@ -23,7 +23,7 @@ class FileDiscoveryParams(Params):
 
 
 class FileDiscovery(Discovery):
-    """Takes the endpoints from a YAML or JSON file."""
+    """Take the endpoints from a YAML or JSON file."""
 
     params: FileDiscoveryParams
 

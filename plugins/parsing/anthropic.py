@@ -39,7 +39,7 @@ _REPLY = Reader(_Reply)
 
 
 class AnthropicParser(Parser):
-    """Reads Anthropic Messages requests."""
+    """Read Anthropic Messages requests."""
 
     paths = ("messages", "messages/count_tokens")
     rewrites_model = True

@@ -42,7 +42,7 @@ _REPLY = Reader(_Reply)
 
 
 class OpenAIParser(Parser):
-    """Reads OpenAI completions, chat, responses, conversations, embeddings and image requests."""
+    """Read OpenAI requests: completions, chat, responses, embeddings and more."""
 
     paths = (
         "completions",

@@ -4,7 +4,7 @@ from epp.api import Parser, Request
 
 
 class PassthroughParser(Parser):
-    """Takes any path and reads nothing, so the request is routed by load."""
+    """Take any path and read nothing, so the request is routed by load."""
 
     def parse(self, request: Request) -> None:
         """The model and the prompts stay empty."""

@@ -32,7 +32,7 @@ _REPLY = Reader(_Reply)
 
 
 class SglangParser(Parser):
-    """Reads SGLang's /generate requests."""
+    """Read SGLang's /generate requests."""
 
     paths = ("generate",)
     usage_key = "meta_info"

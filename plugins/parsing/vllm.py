@@ -19,7 +19,7 @@ _BODY = Reader(_Body)
 
 
 class VllmParser(Parser):
-    """Reads vLLM's /inference/v1/generate requests."""
+    """Read vLLM's /inference/v1/generate requests."""
 
     paths = ("inference/v1/generate",)
     rewrites_model = True

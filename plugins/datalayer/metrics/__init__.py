@@ -7,4 +7,4 @@ __all__ = ["CoreMetricsExtractor", "MetricsSource"]
 
 
 class MetricsSource(HttpSource):
-    """Fetches every endpoint's Prometheus page."""
+    """Fetch every endpoint's Prometheus page."""

@@ -34,7 +34,7 @@ class _State:
 
 
 class CoreMetricsExtractor(Extractor):
-    """Reads queue, running requests, KV cache and LoRA adapters from a Prometheus page."""
+    """Read queues, KV cache use and LoRA adapters from a Prometheus page."""
 
     params: ExtractorParams
 

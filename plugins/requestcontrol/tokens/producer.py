@@ -22,7 +22,7 @@ class TokenParams(Params):
 
 
 class TokenProducer(Producer):
-    """Estimates each prompt's tokens, for the plugins that match prefixes or weigh load."""
+    """Estimate each prompt's tokens, without a tokenizer."""
 
     params: TokenParams
 
