@@ -57,7 +57,9 @@ class Flags(BaseSettings):
                 given.setdefault(name, []).append(value)
             elif _is_list(cls.model_fields[name]) and name in given:
                 given[name] += f",{value}"
-            elif value or cls.model_fields[name].default is not None:
+            elif not value and cls.model_fields[name].default is None:
+                given[name] = None  # an empty value undoes an earlier flag or a variable
+            else:
                 given[name] = value
         try:
             return cls(**given)

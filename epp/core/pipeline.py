@@ -95,6 +95,7 @@ class Pipeline:
         for step in self.producers:
             pending = step.attempt(request, endpoints)
             if isinstance(pending, Awaitable):
+                self.awaits = True  # a plain method may return a future
                 await _finish_in_time(step, pending)
 
     def schedule(self, request: Request, endpoints: Endpoints, runs: list[ProfileRun]) -> Endpoints:

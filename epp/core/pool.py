@@ -40,9 +40,9 @@ class Pool:
 
     def report(self, endpoint: Endpoint, reading: Reading) -> None:
         """Record a scrape of an endpoint that is in the pool."""
+        waiting, running, kv_usage = _gauges(reading)  # first: it raises if given something else
         endpoint.reading = reading
         self._means = None
-        waiting, running, kv_usage = _gauges(reading)
         if not (waiting is running is kv_usage is None):
             endpoint.scraped_at = self._now()
         if waiting is None or running is None or kv_usage is None:

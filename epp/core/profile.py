@@ -49,8 +49,8 @@ class Profile:
 
         try:
             picked = checked_endpoints(self.picker.call(request, endpoints, totals))
-            if not picked or picked[0] not in endpoints:
-                raise BadResult("it must return at least one of the endpoints it was given")
+            if not picked or set(picked).difference(endpoints):
+                raise BadResult("it must return one or more of the endpoints it was given")
         except Exception as error:
             raise self.picker.fatal(error) from None
         record.picked = picked
@@ -58,7 +58,7 @@ class Profile:
 
 
 def checked_endpoints(result: object) -> Endpoints:
-    if isinstance(result, list | tuple) and (not result or isinstance(result[0], Endpoint)):
+    if isinstance(result, list | tuple) and all(isinstance(e, Endpoint) for e in result):
         return result
     raise BadResult(f"it must return a list of endpoints, not this {type(result).__name__}")
 

@@ -31,14 +31,15 @@ _RESPONSE_BUCKETS = (.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1
                      5)
 _STREAM_BUCKETS = (.01, .1, .5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 # fmt: on
+_C_INT_MAX = 2**31 - 1  # gRPC raises on a larger option
 
 
 def grpc_server(max_receive: int = 4096, max_send: int = -1) -> grpc.aio.Server:
     return grpc.aio.server(
         options=[
             ("grpc.so_reuseport", 0),  # or a second picker would share the port unnoticed
-            ("grpc.max_receive_message_length", max_receive),
-            ("grpc.max_send_message_length", max_send),
+            ("grpc.max_receive_message_length", min(max_receive, _C_INT_MAX)),
+            ("grpc.max_send_message_length", min(max_send, _C_INT_MAX)),
             # The defaults cancel a quarter of a burst of 5,000 new streams.
             ("grpc.server.max_pending_requests", 100_000),
             ("grpc.server.max_pending_requests_hard_limit", 100_000),

@@ -27,6 +27,11 @@ class Mirror:
 
     def track(self, endpoint: Endpoint) -> None:
         self._caches.setdefault(endpoint, _Cache())
+        # Every share has shrunk, and an idle endpoint would otherwise keep its old one.
+        share = self._max_blocks // len(self._caches)
+        for other, cache in self._caches.items():
+            if len(cache.blocks) > share:
+                self._trim(other, cache, cache.tokens)
 
     def drop(self, endpoint: Endpoint) -> None:
         if cache := self._caches.pop(endpoint, None):
@@ -53,8 +58,10 @@ class Mirror:
                 cache.tokens += size
                 added.append(block)
         self.holders.add(endpoint, added)
+        self._trim(endpoint, cache, capacity)
 
-        evicted, share = [], self._max_blocks // len(self._caches)
+    def _trim(self, endpoint: Endpoint, cache: _Cache, capacity: int) -> None:
+        blocks, evicted, share = cache.blocks, [], self._max_blocks // len(self._caches)
         while cache.tokens > capacity or len(blocks) > share:
             block, size = blocks.popitem(last=False)
             cache.tokens -= size
