@@ -1,0 +1,128 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from epp.cli.app import running
+from epp.cli.flags import UsageError
+from epp.cli.settings import Settings
+from tests.support.plugins import config_text
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("EPP_") or name == "NAMESPACE":
+            monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("", "secure_serving", True),
+        ("--secure-serving=false", "secure_serving", False),
+        ("--secure-serving=F", "secure_serving", False),
+        ("--secure-serving=0 --secure-serving", "secure_serving", True),
+        ("--emit-endpoint-scores --v 3", "emit_endpoint_scores", True),
+        ("-pool-name x", "pool_name", "x"),
+        ("--pool-name=a=b", "pool_name", "a=b"),
+        ("--grpc-port 1 --grpc-port=2", "grpc_port", 2),
+        ("--config-file=a --config-file=", "config_file", None),
+        ("-v4", "v", 4),
+        ("-v=5", "v", 5),
+        ("--refresh-metrics-interval 250ms", "refresh_metrics_interval", 0.25),
+        ("--drain-timeout=1m30s", "drain_timeout", 90),
+        ("--drain-timeout=0", "drain_timeout", 0),
+        ("--max-body-size=1.5Mi", "max_body_size", 3 << 19),
+        ("--endpoints a:1,b:2 --endpoints=[::1]:3", "endpoints", ["a:1", "b:2", "[::1]:3"]),
+    ],
+)
+def test_go_spellings(line, name, value):
+    assert getattr(Settings.parse(line.split()), name) == value
+
+
+def test_variables_apply_and_flags_override_them(monkeypatch):
+    for name, value in {
+        "EPP_ENDPOINTS": "a:1, b:2",
+        "EPP_SECURE_SERVING": "false",
+        "EPP_DRAIN_TIMEOUT": "",
+        "EPP_METRICS_PORT": "tcp://127.0.0.1:9090",  # as Kubernetes sets it beside a Service
+        "NAMESPACE": "team",
+    }.items():
+        monkeypatch.setenv(name, value)
+    found = Settings.parse([])
+    assert (found.endpoints, found.secure_serving) == (["a:1", "b:2"], False)
+    assert (found.drain_timeout, found.metrics_port, found.pool_namespace) == (30, 9090, "team")
+    found = Settings.parse(["--endpoints=c:3", "--secure-serving"])
+    assert (found.endpoints, found.secure_serving) == (["c:3"], True)
+
+
+def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
+    monkeypatch.setenv("EPP_GRPC_PORT", "high")
+    with pytest.raises(UsageError) as caught:
+        Settings.parse(["--drain-timeout=5", "--metrics-port=70000"])
+    named = [line.partition(":")[0] for line in str(caught.value).splitlines()]
+    assert named == ["EPP_GRPC_PORT", "--metrics-port", "--drain-timeout"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--pool-nam=x", "did you mean --pool-name"),
+        ("--pool-name", "--pool-name needs a value"),
+        ("--secure-serving=maybe", "--secure-serving: expected a valid boolean"),
+        ("--drain-timeout=-1s", "such as 50ms"),
+        ("--endpoints=host", "is not HOST:PORT"),
+        ("--endpoints=host:99999", "is not HOST:PORT"),
+        ("--config-file=a --config-text=b", "not both"),
+    ],
+)
+def test_bad_flag(line, message):
+    with pytest.raises(UsageError, match=message):
+        Settings.parse(line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("--secure-serving false", "a boolean is written --flag=false"),
+        ("--enable-pprof", "--enable-pprof has no effect"),
+        ("--refresh-metrics-interval=1ms", "raised to 50ms"),
+        ("--cert-path=x --secure-serving=false", "--cert-path has no effect"),
+    ],
+)
+def test_a_flag_without_effect_gets_one_warning(line, warning):
+    (found,) = Settings.parse([*line.split(), "--zap-encoder=json"]).warnings()
+    assert warning in found
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("dmeo", "did you mean demo?"),
+        ("plugins que-scorer", "did you mean queue-scorer?"),
+        ("--grpc-port=x", "--grpc-port"),
+        ("--config-file=absent.yaml", "absent.yaml: cannot be read"),
+        ("--config-text={", "--config-text:"),
+        ("", "no model servers were named"),
+    ],
+)
+def test_the_command_fails_without_a_traceback(line, message, tmp_path):
+    command = [sys.executable, "-m", "epp", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: ")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+async def test_sizes_beyond_what_grpc_can_hold_still_start():
+    line = (
+        "--max-body-size=2Gi --grpc-max-send-msg-size=4Gi --secure-serving=false "
+        "--endpoints=127.0.0.1:1 --bind-address=127.0.0.1 "
+        "--grpc-port=0 --grpc-health-port=0 --metrics-port=0"
+    )
+    no_scraping = config_text(dataLayer={"injectDefaults": False})
+    async with running(Settings.parse([*line.split(), "--config-text", no_scraping])) as picker:
+        assert picker.grpc_port > 0

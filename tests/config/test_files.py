@@ -1,0 +1,154 @@
+"""Files as editors save them, and plugins from outside the package."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from epp.api import ConfigError
+from epp.config.load import load_config_file
+from epp.core.builder import build_pipeline
+from epp.core.runtime import Runtime
+from tests.support.plugins import HEAD, config_text, endpoint, entry, request
+
+TEXT = """\
+apiVersion: llm-d.ai/v1alpha1
+kind: EndpointPickerConfig
+plugins:
+- type: queue-scorer
+  name: größe
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "c.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config_file(path)
+
+    return load
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_marked_encodings_keep_text_and_lines(load, encoding, newline):
+    loaded = load(f"\ufeff{TEXT}oops: 1\n".replace("\n", newline).encode(encoding))
+    assert loaded.config.plugins[0].name == "größe"
+    assert [(problem.line, problem.key) for problem in loaded.report.errors] == [(6, "oops")]
+
+
+def test_json_indented_with_tabs(load):
+    text = json.dumps({**HEAD, "plugins": [{"type": "queue-scorer"}]}, indent="\t")
+    assert load(text).config.plugins[0].type == "queue-scorer"
+
+
+@pytest.mark.parametrize("name", ["1.10", "no", "007", "1e3", "2026-01-01", "12"])
+def test_a_name_keeps_its_spelling(load, name):
+    assert load(TEXT.replace("größe", name)).config.plugins[0].name == name
+
+
+def test_aliases_and_merges(load):
+    text = TEXT + "- &a {type: low-queue-filter, name: a}\n- {<<: *a, name: b}\n"
+    merged = load(text).config.plugins[2]
+    assert (merged.type, merged.name) == ("low-queue-filter", "b")
+
+
+DOUBLING = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
+BAD = {
+    "duplicate key": (TEXT + "  name: again\n", r"c.yaml:6: name: is given twice, first on line 5"),
+    "tab": (TEXT + "\tx: 1\n", "c.yaml:6: is not valid YAML"),
+    "unknown alias": (TEXT + "x: *nowhere\n", "c.yaml:6: is not valid YAML"),
+    "template": (TEXT + "x: {{ .Values.x }}\n", "c.yaml:6: .*raw template"),
+    "two documents": (TEXT + "---\n" + TEXT, "c.yaml:7: holds 2 YAML documents"),
+    "latin-1": (TEXT.encode("latin-1"), "c.yaml:5: .*save it as UTF-8"),
+    "unmarked utf-16": ("kind: x".encode("utf-16-le"), "save it as UTF-8"),
+    "alias of itself": ("a: &a [*a]", "fewer YAML aliases"),
+    "doubling aliases": (DOUBLING, "fewer YAML aliases"),
+    "deep": ("[" * 100 + "]" * 100, "nests deeper"),
+    "large": ("#" * (2 << 20), "over the limit"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_unreadable_file(load, case):
+    content, message = BAD[case]
+    with pytest.raises(ConfigError, match=message):
+        load(content)
+
+
+PLUGIN = '''
+from epp.api import Params, Scorer
+
+class Limit(Params):
+    queue_limit: int = 8
+    """The queue that scores 0."""
+
+class ShortQueue(Scorer):
+    """Prefer few waiting requests."""
+    params: Limit
+
+    def score(self, request, endpoints):
+        return [1 - e.metrics.waiting / self.params.queue_limit for e in endpoints]
+'''
+
+
+@pytest.fixture
+def build(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mounted.py").write_text(PLUGIN)
+    (tmp_path / "unfinished.py").write_text("def (")
+    yield lambda plugin: build_pipeline(load(config_text(plugin)), Runtime())
+    sys.modules.pop("mounted", None)
+
+
+def test_a_module_beside_the_config(build):
+    scorer = build(entry("mounted:ShortQueue", "own", queueLimit=4)).plugins["own"]
+    assert scorer.score(request(), [endpoint(waiting=1)]) == [0.75]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("unmounted:X", "beside the config file"),
+        ("unfinished:X", "SyntaxError"),
+        ("mounted:Missing", "has no attribute 'Missing'"),
+        ("mounted:Limit", "is not a plugin"),
+        ("mounted:Scorer", "abstract"),
+    ],
+)
+def test_a_module_that_does_not_give_a_plugin(build, kind, message):
+    with pytest.raises(ConfigError, match=rf"c.yaml:\d+: plugins\[0\].*{message}"):
+        build(kind)
+
+
+def test_a_third_partys_entry_point(tmp_path):
+    (tmp_path / "acme.py").write_text(PLUGIN)
+    info = tmp_path / "acme-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[epp.plugins]\nshort-queue = acme:ShortQueue\nbroken = acme_gone:X\n"
+    )
+    script = """
+import sys
+from epp.cli.plugins import main
+from epp.config.load import load_config_text
+from epp.core.builder import build_pipeline
+from epp.core.runtime import Runtime
+
+built = build_pipeline(load_config_text(sys.argv[1], "inline"), Runtime())
+print(built.plugins["short-queue"].params, [m for m in sys.modules if "lora" in m])
+main([])
+main(["short-queue"])
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, config_text(entry("short-queue", queueLimit=3))],
+        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+        text=True,
+    )
+    assert output.startswith("queue_limit=3 []\n")  # and only what is named was imported
+    for expected in ("| Prefer few waiting", "cannot load broken", "The queue that scores 0."):
+        assert expected in output

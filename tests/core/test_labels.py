@@ -1,0 +1,43 @@
+from epp.api import Metric
+from epp.core.request_metrics import MAX_COMBINATIONS, MAX_FLOWS
+from tests.support.flights import Rig
+
+
+def test_series_past_the_cap_are_counted_together():
+    metric = Metric("counter", "n", "Help.", ("who",), max_series=2)
+    for who in "abcda":
+        metric.labels(who).add()
+    totals = {labels[0]: series.value for labels, series in metric.series.items()}
+    assert totals == {"a": 2, "b": 1, "other": 2}
+
+
+def test_labels_are_short_and_can_be_encoded():
+    metric = Metric("counter", "n", "Help.", ("who",))
+    metric.labels("\ud800" + "x" * 999)
+    assert list(metric.series) == [("?" + "x" * 199,)]
+
+
+async def test_clients_cannot_grow_the_request_metrics_and_none_is_lost():
+    rig, sent = Rig(), MAX_COMBINATIONS + 100
+    flights = [
+        await rig.send(model=f"m{n}", headers={"x-llm-d-inference-fairness-id": f"f{n}"})
+        for n in range(sent)
+    ]
+    totals = rig.counts("request_total")
+    assert (len(totals), sum(totals.values())) == (MAX_COMBINATIONS + 1, sent)
+    assert len({labels[2] for labels in totals}) == MAX_FLOWS + 1
+    for flight in flights:
+        flight.finish()
+    assert rig.counts("request_running") == rig.counts("inflight_requests") == {}
+
+
+async def test_a_departed_endpoints_series_go_with_it():
+    rig = Rig("inflight-load-producer")
+    for e in rig.endpoints:
+        (await rig.send(to=e)).finish()
+    rig.set_pool(rig.endpoints[:1])
+    telemetry = rig.runtime.telemetry
+    for sample in telemetry.samplers:
+        sample()
+    values = {v for m in telemetry.metrics.values() for labels in m.series for v in labels}
+    assert values & {"a", "b"} == {"a"}
