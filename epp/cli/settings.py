@@ -101,6 +101,10 @@ class Settings(OldFlags):
             found.append(f"the argument {word} is ignored; a boolean is written --flag=false")
         if self.refresh_metrics_interval < 0.05:
             found.append(f"{flag('refresh_metrics_interval')} is raised to 50ms")
+        if (self.grpc_max_recv_msg_size or self.max_body_size) < self.max_body_size:
+            found.append(
+                f"in lean mode, bodies over {flag('grpc_max_recv_msg_size')} are not routed"
+            )
         if self.cert_path and not self.secure_serving:
             found.append(f"{flag('cert_path')} has no effect with --secure-serving=false")
         return found

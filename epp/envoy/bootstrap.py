@@ -5,7 +5,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from epp.core.headers import PICKER_ONLY
+from epp.core.headers import HAS_TRAILERS, PICKER_ONLY
 
 from .hosts import POOL_CLUSTER, load_assignment, socket_address
 
@@ -92,6 +92,7 @@ class Bootstrap:
                 "response_trailer_mode": "SEND",
             },
             allow_mode_override=lean,
+            allow_content_length_header=not lean,
             failure_mode_allow=lean,
             message_timeout="10s",
             max_message_timeout="3600s",
@@ -152,12 +153,17 @@ def _virtual_host(max_body_bytes: int) -> Config:
         "num_retries": 3,
         "retry_back_off": {"base_interval": "0.001s"},
     }
-    route = {"cluster": POOL_CLUSTER, "timeout": "0s", "retry_policy": retries}
+    route = {"cluster": POOL_CLUSTER, "timeout": "0s"}
+    # In full duplex, Envoy sends a body twice if trailers follow it and its route has retries.
+    marked = {"filter": "envoy.lb", "path": [{"key": HAS_TRAILERS}], "value": {"bool_match": True}}
     return {
         "name": "all",
         "domains": ["*"],
         "request_body_buffer_limit": max_body_bytes,
-        "routes": [{"match": {"prefix": "/"}, "route": route}],
+        "routes": [
+            {"match": {"prefix": "/", "dynamic_metadata": [marked]}, "route": route},
+            {"match": {"prefix": "/"}, "route": {**route, "retry_policy": retries}},
+        ],
     }
 
 

@@ -165,6 +165,8 @@ class Exchange:
         flight = self.flight
         lb = reply.dynamic_metadata.fields[messages.LB].struct_value
         lb.fields[headers.DESTINATION].string_value = flight.request.target_endpoint
+        if self.full_duplex and self._last_kind == "request_trailers":
+            lb.fields[headers.HAS_TRAILERS].bool_value = True  # for a route in our bootstrap
         if self._options.emit_scores and (run := flight.primary_run):
             lb[headers.SCORES] = {e.address: t for e, t in zip(run.scored, run.totals, strict=True)}
 

@@ -1,0 +1,120 @@
+"""Timeouts, stopping and crashing, through a real Envoy."""
+
+import asyncio
+import signal
+
+from tests.support.backend import held, streamed
+from tests.support.plugins import config_text
+from tests.support.stack import CHAT, Picker, chat, connection_manager, ext_proc_filter
+from tests.support.waiting import until
+
+SLOW_PRODUCER = """
+import asyncio
+from epp.api import Producer
+
+class Slow(Producer):
+    timeout = 60
+
+    async def produce(self, request, endpoints):
+        await asyncio.sleep(float(request.headers.get("x-wait", 0)))
+"""
+
+
+async def test_envoys_own_timeout_releases_the_counts(either_stack):
+    def short_timeout(config):
+        host = connection_manager(config)["route_config"]["virtual_hosts"][0]
+        host["routes"][-1]["route"]["timeout"] = "0.2s"
+
+    stack = await either_stack.start(edit=short_timeout)
+    stack.script(held(asyncio.Event()))
+    assert (await stack.send()).status == 504
+    await stack.picker.idle()
+
+
+async def test_lean_mode_counts_a_request_to_its_end_without_seeing_a_chunk(stack):
+    await stack.start("--response-sample-rate=0", config=config_text("active-request-scorer"))
+    release = asyncio.Event()
+    stack.script(streamed(b"data: 1\n\n", release, b"data: 2\n\n"))
+    async with stack.client.post(CHAT, json=chat(stream=True)) as response:
+        await response.content.readexactly(9)
+        await stack.picker.reaches("llm_d_epp_inflight_tokens", 0)  # by estimate
+        assert await stack.picker.metric("llm_d_epp_inflight_requests") == 1
+        release.set()
+        await response.read()
+    await stack.picker.idle()
+    assert await stack.picker.metric("llm_d_epp_request_duration_seconds_count") == 1
+    assert await stack.picker.metric("llm_d_epp_request_ttft_seconds_count") == 0
+
+
+async def test_a_request_that_waits_does_not_bypass_the_picker(stack):
+    def edit(config):
+        ext_proc_filter(config)["message_timeout"] = "1s"
+        connection_manager(config)["stream_idle_timeout"] = "3s"
+
+    (stack.directory / "slow.py").write_text(SLOW_PRODUCER)
+    await stack.start(config=config_text("slow:Slow"), edit=edit)
+    streams = "llm_d_epp_extproc_streams_inflight"
+    leaving = stack.launch(headers={"x-wait": "50"})
+    await stack.picker.reaches(streams, 1)
+    leaving.cancel()
+    await stack.picker.reaches(streams, 0)
+
+    given_up, patient = (stack.launch(headers={"x-wait": wait}) for wait in ("50", "1.5"))
+    assert (await patient).status == 200
+    assert (await given_up).status in (408, 504)
+    await stack.picker.idle()
+    (seen,) = stack.seen
+    assert "x-gateway-destination-endpoint" in seen.headers
+
+
+async def test_lean_mode_outlives_the_picker(stack):
+    await stack.start("--response-sample-rate=0.5")
+    release = asyncio.Event()
+    stack.script(streamed(b"data: 1\n\n", release, b"data: 2\n\n"))
+    responses = [await stack.client.post(CHAT, json=chat(stream=True)) for _ in range(12)]
+    stack.picker.kill()
+    release.set()
+    assert {await response.read() for response in responses} == {b"data: 1\n\ndata: 2\n\n"}
+
+    for backend in stack.backends:
+        backend.reset()
+    assert (await stack.send(headers={"x-prefiller-host-port": "127.0.0.1:1"})).status == 200
+    assert "x-prefiller-host-port" not in stack.seen[0].headers
+
+
+async def test_sigterm_lets_a_stream_finish(either_stack):
+    stack = await either_stack.start("--drain-timeout=3s")
+    release = asyncio.Event()
+    stack.script(streamed(b"data: 1\n\n", release, b"data: 2\n\n"))
+    running = stack.launch()
+    await until(lambda: stack.seen)
+    stack.picker.process.terminate()
+    await until(lambda: "draining" in stack.picker.log)
+    assert not await stack.picker.serving("readiness")
+    assert await stack.picker.serving("liveness")
+    late = stack.launch()
+    await until(lambda: len(stack.seen) == 2)
+    assert all("x-gateway-destination-endpoint" in seen.headers for seen in stack.seen)
+    await asyncio.sleep(3.3)  # past the drain: only full duplex still needs the picker
+    release.set()
+    assert (await running).body == (await late).body == b"data: 1\n\ndata: 2\n\n"
+    assert await stack.picker.exited() == 0
+    assert "Traceback" not in stack.picker.log
+
+
+async def test_sigint_stops_at_once_and_a_taken_port_is_named(stack):
+    await stack.start()
+    stack.script(held(asyncio.Event()))
+    stack.launch()
+    await until(lambda: stack.seen)
+    second = Picker(
+        stack.directory,
+        f"--endpoints={stack.backends[0].address}",
+        f"--grpc-port={stack.picker.grpc_port}",
+    )
+    stack.callback(second.kill)
+    assert await second.exited() == 1
+    assert "--grpc-port" in second.log
+    stack.picker.process.send_signal(signal.SIGINT)
+    assert await stack.picker.exited() == 0
+    assert "Traceback" not in second.log + stack.picker.log

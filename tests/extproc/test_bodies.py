@@ -1,0 +1,115 @@
+"""The three readers that work on raw bytes: the rewrite, its reversal, and usage."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from epp.core.model_field import with_model
+from epp.extproc.renaming import Renamer
+from epp.extproc.usage import MAX_EVENT_BYTES, MAX_JSON_BYTES, EventUsage, JsonUsage
+
+words = st.sampled_from(["model", "message", "réal/v2", '"model":"réal/v2"', "\\", "{", "x" * 40])
+values = st.recursive(
+    st.none() | st.integers() | words | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=3),
+    max_leaves=8,
+)
+documents = st.dictionaries(words, values, max_size=5)
+styles = st.fixed_dictionaries(
+    {"ensure_ascii": st.booleans(), "separators": st.sampled_from([(",", ":"), (" , ", " : ")])}
+)
+cut_points = st.lists(st.integers(0, 10_000), max_size=30)
+
+
+def split(data, cuts):
+    edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
+    return [data[start:end] for start, end in pairwise(edges)]
+
+
+def dumps(document, style):
+    return json.dumps(document, **style).encode()
+
+
+@given(documents, styles)
+def test_a_rewrite_changes_only_the_top_level_model(document, style):
+    rewritten = with_model(dumps(document, style), "new")
+    if "model" in document:
+        assert rewritten == dumps({**document, "model": "new"}, style)
+    assert json.loads(rewritten) == {**document, "model": "new"}
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (b'{"model":"a","mod\\u0065l":"b"}', b'{"model":"new","mod\\u0065l":"new"}'),
+        (b'\xef\xbb\xbf {"t":NaN,"model":null}\n', b'\xef\xbb\xbf {"t":NaN,"model":"new"}\n'),
+        (b"[1]", None),
+        (b'{"model":', None),
+    ],
+)
+def test_unusual_bodies(body, expected):
+    assert with_model(body, "new") == expected
+
+
+def restored(document, top=True):
+    result = dict(document)
+    if result.get("model") == "réal/v2":
+        result["model"] = "asked"
+    if top and isinstance(result.get("message"), dict):
+        result["message"] = restored(result["message"], top=False)
+    return result
+
+
+named = st.builds(
+    lambda d, inner: {**d, "model": "réal/v2", "message": inner}, documents, documents
+)
+
+
+@given(st.lists(documents | named, min_size=1, max_size=3), styles, cut_points, st.booleans())
+def test_the_name_is_restored_however_the_response_is_cut(found, style, cuts, events):
+    def render(each):
+        if not events:
+            return dumps(each[0], {**style, "indent": 1})
+        return b"".join(b': "ping\r\ndata: %b\r\n\r\n' % dumps(d, style) for d in each)
+
+    renamer = Renamer("réal/v2", "asked", events=events)
+    out = b"".join(map(renamer.feed, split(render(found), cuts))) + renamer.flush()
+    assert out == render([restored(d) for d in found])
+
+
+def test_only_a_cut_name_is_held_back():
+    renamer = Renamer("real", "asked", events=True)
+    assert renamer.feed(b'data: {"text":"cut he') == b'data: {"text":"cut he'
+    assert renamer.feed(b're","model":"re') == b're","model":'
+    assert renamer.flush() == b'"re'
+
+
+@given(st.lists(st.booleans(), max_size=12), st.sampled_from([b"\n", b"\r\n", b"\r"]), cut_points)
+def test_usage_events_are_found_however_the_stream_is_cut(has_usage, newline, cuts):
+    events = [
+        json.dumps({"text": 'é "usage": {', "usage": {"n": n} if present else None}).encode()
+        for n, present in enumerate(has_usage)
+    ]
+    reader = EventUsage("usage")
+    for chunk in split((newline * 2).join(b"data: " + e for e in events), cuts):
+        reader.feed(chunk)
+    wanted = [e for e, present in zip(events, has_usage, strict=True) if present]
+    assert reader.documents() == wanted[:3] + wanted[3:][-3:]
+
+
+def test_an_endless_line_is_passed_over():
+    reader = EventUsage("usage")
+    for chunk in (b"data: " + b"x" * MAX_EVENT_BYTES, b'data: {"usage":{"n":1}}\n'):
+        reader.feed(chunk)
+    reader.feed(b'data: {"usage":{"n":2}}\n')
+    assert reader.documents() == [b'{"usage":{"n":2}}']
+
+
+def test_usage_is_found_at_the_end_of_a_huge_document():
+    reader = JsonUsage("usage")
+    for chunk in (b'{"data":[', b"0," * MAX_JSON_BYTES, b'0],"usage": {"n"', b":1}}"):
+        reader.feed(chunk)
+    assert [json.loads(document) for document in reader.documents()] == [{"usage": {"n": 1}}]
