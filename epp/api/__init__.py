@@ -11,11 +11,13 @@ from .data import (
     Tokens,
 )
 from .endpoint import Endpoint, Endpoints, Metrics, PoolState, Reading
+from .flow import FairnessPolicy, OrderingPolicy, SaturationDetector, UsageLimitPolicy
 from .instruments import Metric
 from .params import Duration, Params
 from .plugin import Host, Plugin
 from .problems import ConfigError
 from .request import Media, Prompt, Rejected, Request, Response, Usage
+from .rewrites import RewriteRule
 from .roles import (
     Discovery,
     Extractor,
@@ -39,6 +41,7 @@ __all__ = [
     "Endpoint",
     "Endpoints",
     "Extractor",
+    "FairnessPolicy",
     "Filter",
     "Host",
     "InFlightLoad",
@@ -46,6 +49,7 @@ __all__ = [
     "Media",
     "Metric",
     "Metrics",
+    "OrderingPolicy",
     "Params",
     "Parser",
     "Picker",
@@ -59,10 +63,13 @@ __all__ = [
     "Rejected",
     "Request",
     "Response",
+    "RewriteRule",
+    "SaturationDetector",
     "Scorer",
     "Slot",
     "Source",
     "Tokens",
     "Usage",
+    "UsageLimitPolicy",
     "load_file",
 ]

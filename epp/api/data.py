@@ -63,7 +63,7 @@ class InFlightLoad:
     """Token load on each endpoint."""
 
     tokens: Mapping[Endpoint, int]
-    """What requests under way still weigh. An endpoint that has none may be absent."""
+    """A live view of what requests under way still weigh. An idle endpoint may be absent."""
     cost: Callable[[Endpoint], int]
     """What this request would add."""
 

@@ -30,6 +30,14 @@ class Block(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
 
+class Text(str):
+    """A value that may be a document itself, and so knows where it was written."""
+
+    line = 0
+    literal = False
+    """Whether it is a `|` block, whose lines are the file's own, from the next one on."""
+
+
 def read_text(path: Path) -> str:
     """A file's text, in any encoding that an editor marks."""
     try:
@@ -37,14 +45,18 @@ def read_text(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise _error(str(path), 0, f"cannot be read: {error.strerror}; check the path") from None
+    return decode(raw, str(path))
+
+
+def decode(raw: bytes, source: str) -> str:
     if len(raw) > MAX_BYTES:
-        raise _error(str(path), 0, "is over the limit of 1 MiB; make it smaller")
+        raise _error(source, 0, "is over the limit of 1 MiB; make it smaller")
     encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), "utf-8-sig")
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise _error(str(path), line, "is not valid Unicode text; save it as UTF-8") from None
+        raise _error(source, line, "is not valid Unicode text; save it as UTF-8") from None
 
 
 def parse_documents(text: str, source: str, first_line: int = 1) -> list[Any]:
@@ -94,6 +106,10 @@ class _Converter:
             return self._mapping(node, depth + 1)
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, depth + 1) for item in node.value]
+        if ":" in node.value:
+            text = Text(node.value)
+            text.line, text.literal = self._line(node), getattr(node, "style", "") == "|"
+            return text
         return _scalar(node.tag.rpartition(":")[2], node.value)
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> Block:

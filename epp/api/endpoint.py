@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from .rewrites import RewriteRule
+
 
 class Reading(Struct, frozen=True, gc=False):
     """What one scrape said. None means that the server did not say."""
@@ -70,3 +72,7 @@ class PoolState:
     """All that discovery knows at one moment."""
 
     endpoints: Endpoints = ()
+    objectives: Mapping[str, int] = field(default_factory=dict)
+    """Priorities, by the name that a request's objective header gives."""
+    rewrites: Mapping[str, Sequence[RewriteRule]] = field(default_factory=dict)
+    """By name, oldest first."""

@@ -61,6 +61,8 @@ class Report:
         self.root = root
         self.errors: list[Problem] = []
         self.warnings: list[Problem] = []
+        self.origins: list[dict[KeyPath, KeyPath]] = []
+        """For each rewriting of the document, where its paths were before."""
 
     def error(self, path: KeyPath, message: str) -> None:
         self._add(self.errors, path, message)
@@ -95,6 +97,9 @@ class Report:
             return None
 
     def _add(self, problems: list[Problem], path: KeyPath, message: str) -> None:
+        for origins in reversed(self.origins):
+            known = max(n for n in range(len(path) + 1) if fold(path[:n]) in origins)
+            path = origins[fold(path[:known])] + path[known:]
         node, line, key = self.root, getattr(self.root, "line", 0), ""
         for step in path:
             if isinstance(step, int):
@@ -102,16 +107,22 @@ class Report:
                 node = node[step] if isinstance(node, list) and step < len(node) else None
                 line = getattr(node, "line", 0) or line
                 continue
-            written = _find_key(node, step)
+            written = find_key(node, step)
             key += f".{written or step}"
             line = getattr(node, "lines", {}).get(written) or line
             node = node[written] if written else None
         problem = Problem(self.source, line, key.removeprefix("."), message)
+        if key.startswith(".--"):  # a flag that stands for a key is in no file
+            problem = Problem("", 0, str(path[0]), message)
         if problem not in problems:
             problems.append(problem)
 
 
-def _find_key(node: Any, key: str) -> str | None:
+def fold(path: KeyPath) -> KeyPath:
+    return tuple(step.lower() if isinstance(step, str) else step for step in path)
+
+
+def find_key(node: Any, key: str) -> str | None:
     if not isinstance(node, dict):
         return None
     return key if key in node else next((k for k in node if k.lower() == key.lower()), None)

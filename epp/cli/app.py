@@ -84,10 +84,11 @@ class App:
         self._service = ExtProcService(self.router, options)
 
     def _pipeline(self) -> Pipeline:
+        old_flags = self.settings.plugin_flags()
         if self.settings.config_text:
-            loaded = load_config_text(self.settings.config_text, "--config-text")
+            loaded = load_config_text(self.settings.config_text, "--config-text", None, old_flags)
         else:
-            loaded = load_config_file(self.settings.config_file or DEFAULT_FILE)
+            loaded = load_config_file(self.settings.config_file or DEFAULT_FILE, old_flags)
         pipeline = build_pipeline(loaded, self.runtime)
         for warning in sorted(loaded.report.warnings):
             log.warning("%s", warning)
@@ -184,6 +185,7 @@ class App:
             if not service.streams and now() - max(started, service.last_opened) > QUIET:
                 return
             await asyncio.sleep(0.05)
+        self.router.queue.close()
         while service.streams and now() < window_ends + self.settings.shutdown_timeout:
             service.dismiss_spare_streams()
             await asyncio.sleep(0.05)

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from epp.api import Params
+from epp.api import Duration, Params
+from epp.api.params import Quantity
 
 API_VERSION = "llm-d.ai/v1alpha1"
 KIND = "EndpointPickerConfig"
@@ -36,6 +37,39 @@ class Profile(Params):
 
 class RequestHandler(Params):
     parsers: list[Ref] = Field(default_factory=list)
+    propagate_priority: bool = False
+    """Write each request's priority to its body's top-level `priority`."""
+
+
+class Band(Params):
+    priority: int = 0
+    max_bytes: Quantity = 1_000_000_000
+    """Of queued bodies. 0 means the default."""
+    max_requests: Quantity = 5000
+    """In the queue. 0 means the default."""
+    fairness_policy_ref: Name = "global-strict-fairness-policy"
+    ordering_policy_ref: Name = "fcfs-ordering-policy"
+    default_request_ttl: Duration | None = Field(default=None, alias="defaultRequestTTL")
+    """This band's own limit on waiting."""
+
+
+class FlowControl(Params):
+    saturation_detector: Ref | None = None
+    """The default is utilization-detector. It is used with the gate off too."""
+    max_bytes: Quantity = 0
+    """Of queued bodies in all bands. 0 leaves only the bands' limits."""
+    max_requests: Quantity = 0
+    """Queued in all bands. 0 leaves only the bands' limits."""
+    default_request_ttl: Duration = Field(default=60, alias="defaultRequestTTL")
+    """How long a request may wait. 0s is for ever."""
+    no_endpoint_request_ttl: Duration | None = Field(default=None, alias="noEndpointRequestTTL")
+    """The same while the pool is empty."""
+    priority_bands: list[Band] = Field(default_factory=list)
+    default_priority_band: Band = Band()
+    """For priorities that are not listed."""
+    default_negative_priority_band: Band | None = None
+    """For negative priorities that are not listed."""
+    usage_limit_policy_plugin_ref: Name = "static-usage-limit-policy"
 
 
 class SourceEntry(Ref):
@@ -53,7 +87,9 @@ class DataLayer(Params):
 class PickerConfig(Params):
     api_version: Literal["llm-d.ai/v1alpha1"] = "llm-d.ai/v1alpha1"
     kind: Literal["EndpointPickerConfig"] = "EndpointPickerConfig"
+    feature_gates: list[Literal["flowControl"]] = Field(default_factory=list)
     plugins: list[PluginEntry] = Field(default_factory=list)
     scheduling_profiles: list[Profile] = Field(default_factory=list)
     request_handler: RequestHandler = RequestHandler()
     data_layer: DataLayer = DataLayer()
+    flow_control: FlowControl = FlowControl()

@@ -23,6 +23,7 @@ from epp.config import schema
 from epp.config.load import LoadedConfig
 
 from .catalog import Catalog
+from .flow.policy import FlowPolicy
 from .pipeline import Hooks, ParserSteps, Pipeline
 from .profile import Profile
 from .runtime import Runtime
@@ -57,6 +58,7 @@ class _Builder:
         discovery = None
         if ref := self.config.data_layer.discovery:
             discovery = self._use(ref.plugin_ref, Discovery, ("dataLayer", "discovery"))
+        flow = FlowPolicy(self.config, self.catalog, self.report)
         ordered = self.catalog.in_order()
         if self.report.errors or handler is None:
             raise ConfigError(sorted(self.report.errors))
@@ -73,6 +75,7 @@ class _Builder:
             profiles={name: self._profile(members) for name, members in profiles.items()},
             sources=sources,
             discovery=discovery,
+            flow=flow,
             shared=list(self.catalog.slots.values()),
             prefix_match=self._prefix_match(),
         )

@@ -1,7 +1,8 @@
 """Creates a config's plugins, each after those it depends on, and adds the missing ones."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
@@ -72,6 +73,8 @@ class Catalog:
         return None
 
     def require(self, name: str, role: Callable[..., T]) -> T:
+        if name in self._loaded.rejected:
+            raise AlreadyReported
         if name not in self.entries:
             raise ValueError(
                 f"no plugin is called {name}: declare it under plugins, or correct the name; "
@@ -107,11 +110,15 @@ class Catalog:
         self._building.append(name)
         try:
             cls = plugin_class(entry.type, self._loaded.directory)
-            params = self._report.validate(
-                params_model(cls), entry.parameters, at, lenient=self._loaded.lenient
-            )
+            model, given = params_model(cls), entry.parameters
+            if given and not model.model_fields and cls.__module__.startswith("epp_plugins."):
+                self._report.warn(at, f"{entry.type} takes none; remove {', '.join(given)}")
+                given = {}
+            params = self._report.validate(model, given, at, lenient=self._loaded.lenient)
             if params is not None:
-                self.built[name] = cls(name, params, _Host(self, name, entry.type))
+                host = _Host(self, name, entry.type)
+                with self._reporting(host.log, entry.at):
+                    self.built[name] = cls(name, params, host)
         except UnknownType as error:
             self._report.error(entry.type_at, str(error))
         except ValueError as error:
@@ -123,6 +130,21 @@ class Catalog:
         self._building.pop()
         if name not in self.built:
             self._failed.add(name)
+
+    @contextmanager
+    def _reporting(self, log: logging.Logger, at: KeyPath) -> Iterator[None]:
+        """What a plugin warns of in `setup` is about its config, so it goes in the report."""
+
+        def divert(record: logging.LogRecord) -> bool:
+            if record.levelno == logging.WARNING:
+                self._report.warn(at, record.getMessage())
+            return record.levelno != logging.WARNING
+
+        log.addFilter(divert)
+        try:
+            yield
+        finally:
+            log.removeFilter(divert)
 
 
 class _Host:

@@ -7,7 +7,8 @@ from epp.api import Endpoint, Endpoints, Rejected, Request, Response
 from epp.api.instruments import Series
 
 from . import headers
-from .model_field import with_model
+from .flow.bands import Ticket
+from .json_field import with_field
 from .pool import canonical, within
 from .profile import ProfileRun
 from .request_metrics import Labels
@@ -46,6 +47,8 @@ class Flight:
         """None until it is routed, and again once it has ended."""
         self._runtime = router.runtime
         self._telemetry = router.runtime.telemetry
+        self._queue = router.queue
+        self._ticket: Ticket | None = None
         self._labels: Labels | None = None
         self._charges: list[Charge] = []
         self._prefill_charges: list[Charge] = []
@@ -60,7 +63,12 @@ class Flight:
             if not (request.body or request.prompts):
                 self._route_at_random()
                 return
-            self._read()
+            labels = self._read()
+            if self._queue.policy.queues:
+                self._ticket = self._queue.join(request, labels)
+                await self._ticket.turn
+            elif request.priority < 0:
+                self._shed()
             candidates = self._candidates()
             await pipeline.produce(request, candidates)
             if pipeline.awaits:
@@ -73,6 +81,8 @@ class Flight:
             self.refused(error)
             raise
         finally:
+            if self._ticket:
+                (self._queue.routed if self.response else self._queue.leave)(self._ticket)
             request.body, request.prompts = b"", []
             for slot in pipeline.shared:
                 slot.pop(request)
@@ -87,7 +97,7 @@ class Flight:
         self.request.picks[""] = picked
         self._dispatch(picked, None)
 
-    def _read(self) -> None:
+    def _read(self) -> Labels:
         request, sent = self.request, self.request.headers
         self.body = request.body
         opaque = sent.get("content-encoding", "identity").lower() not in ("identity", "") or (
@@ -97,20 +107,38 @@ class Flight:
         if parser:
             parser.parse.consult(request)
         request.target_model = request.model
+        request.priority = self._runtime.pool.objectives.get(sent.get(headers.OBJECTIVE, ""), 0)
         if parser and parser.plugin.rewrites_model:
             self._rewrite()
+            if self.pipeline.config.request_handler.propagate_priority:
+                self._set_field("priority", request.priority)
         request.fairness_id = sent.get(headers.FAIRNESS_ID, "")
         for step in self.pipeline.hooks.request:
             step.consult(request)
         request.fairness_id = request.fairness_id or "default-flow"
         self._labels = self._telemetry.requests.labels(request)
+        return self._labels
 
     def _rewrite(self) -> None:
         request = self.request
-        target = request.headers.get(headers.MODEL_REWRITE)
-        if target and target != request.model and (body := with_model(request.body, target)):
-            self.body, self.rewritten, request.target_model = body, True, target
-            self._telemetry.rewrites.labels("", request.model, target).add()
+        by_rule = self._runtime.pool.rewrites.choose(request.model, self._runtime.random)
+        name, target = by_rule or ("", request.headers.get(headers.MODEL_REWRITE, ""))
+        if target and (target == request.model or self._set_field("model", target)):
+            request.target_model = target
+            self._telemetry.rewrites.labels(name, request.model, target).add()
+
+    def _set_field(self, key: str, value: str | int) -> bool:
+        if body := with_field(self.body, key, value):
+            self.body, self.rewritten = body, True
+        return body is not None
+
+    def _shed(self) -> None:
+        endpoints = self._runtime.pool.endpoints
+        if self.subset is not None:
+            endpoints = within(endpoints, self.subset)
+        if self.pipeline.flow.saturation(endpoints) >= 1:
+            message = "the pool is saturated and the request is sheddable; try again later"
+            raise Rejected(429, message, "rejected-saturated")
 
     def _candidates(self) -> Endpoints:
         pool = self._runtime.pool
@@ -178,6 +206,7 @@ class Flight:
             _release(self._prefill_charges)  # a decode server answers once prefill is done
         for step in self.pipeline.hooks.response:
             step.attempt(self.request, response)
+        self._queue.wake()
 
     def chunk(self, data: bytes) -> None:
         """A piece of the response's body arrived. This runs for every token."""
@@ -203,6 +232,7 @@ class Flight:
             self._gaps = metrics.chunk_gaps(self._labels) if response.streaming else None
         for step in self.pipeline.hooks.first_token:
             step.attempt(self.request, response)
+        self._queue.wake()
 
     def finish(self, complete: bool = False, usage_in: Iterable[bytes] = ()) -> None:
         """End it. Only the first call counts. `usage_in` is JSON that may hold token counts."""
@@ -220,6 +250,9 @@ class Flight:
             self._telemetry.requests.ended(self._labels, self.request, response, self._size, now)
         for step in self.pipeline.hooks.done:
             step.attempt(self.request, response)
+        if self._ticket:
+            self._queue.leave(self._ticket)
+        self._queue.wake()
 
 
 def _release(charges: list[Charge]) -> None:

@@ -21,6 +21,7 @@ from epp.api import (
 )
 from epp.config.schema import PickerConfig
 
+from .flow.policy import FlowPolicy
 from .profile import Profile, ProfileRun, checked_endpoints
 from .steps import BadResult, Step
 from .telemetry import Telemetry
@@ -69,12 +70,15 @@ class Pipeline:
     profiles: dict[str, Profile]
     sources: list[tuple[Source, list[Extractor]]]
     discovery: Discovery | None
+    flow: FlowPolicy
     shared: list[Slot[Any]]
     prefix_match: Slot[PrefixMatch]
 
     def __post_init__(self) -> None:
         self.destination_port = cast(ProfileHandler, self.handler.plugin).destination_port
-        self.awaits = any(iscoroutinefunction(step.method) for step in self.producers)
+        self.awaits = self.flow.queues or any(
+            iscoroutinefunction(step.method) for step in self.producers
+        )
         claims = [
             (path, parser) for parser in self.parsers for path in parser.plugin.paths or ("",)
         ]

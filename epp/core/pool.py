@@ -1,9 +1,11 @@
 """The endpoints there are, and what is known of their load."""
 
 import ipaddress
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from epp.api import Endpoint, Endpoints, Metrics, PoolState, Reading
+
+from .rewrites import Rewrites
 
 # How many requests are taken to fill an endpoint that reports nothing better.
 NOMINAL_CONCURRENCY = 100
@@ -17,6 +19,10 @@ class Pool:
         """Replaced on a change, never edited, so a request can hold on to it."""
         self.listeners: list[Listener] = []
         """Each is called with the added and the removed endpoints."""
+        self.on_report: Callable[[], None] = lambda: None
+        self.objectives: Mapping[str, int] = {}
+        self.priorities: set[int] = set()
+        self.rewrites = Rewrites({})
         self._now = now
         self._staleness = staleness
         self._with_holes: set[Endpoint] = set()
@@ -24,6 +30,8 @@ class Pool:
 
     def update(self, state: PoolState) -> None:
         """Take a new state. An endpoint that is still there keeps its object and its metrics."""
+        self.objectives, self.priorities = state.objectives, set(state.objectives.values())
+        self.rewrites = Rewrites(state.rewrites)
         before = {_identity(e): e for e in self.endpoints}
         after = {_identity(e): e for e in state.endpoints}
         added = [e for key, e in after.items() if key not in before]
@@ -50,6 +58,7 @@ class Pool:
         else:
             endpoint.metrics = Metrics(waiting, running, kv_usage)
             self._with_holes.discard(endpoint)
+        self.on_report()
 
     def fresh(self) -> list[Endpoint]:
         oldest = self._now() - self._staleness

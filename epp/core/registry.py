@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 from epp.api import Params, Plugin
 from epp.api.validation import suggest
+from epp.config.upgrade.types import becomes, why_missing
 
 
 class UnknownType(Exception):
@@ -23,7 +24,8 @@ def installed() -> dict[str, EntryPoint]:
 def plugin_class(kind: str, directory: Path | None = None) -> type[Plugin]:
     """`kind` is an entry point's name, or module:Class with the module in `directory`."""
     if kind not in installed() and ":" not in kind:
-        raise UnknownType(f"unknown plugin type {kind}; {suggest(kind, installed())}")
+        unknown = f"unknown plugin type {kind}; {suggest(kind, installed())}"
+        raise UnknownType(why_missing(kind) or becomes(kind) or unknown)
     try:
         found = installed()[kind].load() if kind in installed() else _import(kind, directory)
     except Exception as error:

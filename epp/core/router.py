@@ -4,6 +4,7 @@ import asyncio
 
 from epp.api import Endpoints
 
+from .flow.queue import Queue
 from .pipeline import Pipeline
 from .runtime import Runtime
 from .steps import Step
@@ -15,6 +16,7 @@ class Router:
     def __init__(self, runtime: Runtime, pipeline: Pipeline) -> None:
         self.runtime = runtime
         self.pipeline = pipeline
+        self.queue = Queue(runtime, pipeline.flow)
         self._tasks = [asyncio.create_task(_run(step)) for step in pipeline.hooks.run]
         self._pool_changed(runtime.pool.endpoints, ())
         runtime.pool.listeners.append(self._pool_changed)

@@ -156,7 +156,8 @@ class Exchange:
             values["content-length"] = str(len(flight.body))
         if clean:
             self._clean(mutation)
-        if flight.rewritten and "accept-encoding" in flight.request.headers:
+        renamed = flight.request.model != flight.request.target_model
+        if renamed and "accept-encoding" in flight.request.headers:
             # The name could not be restored in a compressed response.
             mutation.remove_headers.append("accept-encoding")
         messages.set_headers(mutation, values)

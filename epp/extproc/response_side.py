@@ -30,7 +30,7 @@ class ResponseSide:
         )
 
     def _renames(self) -> bool:
-        return self._flight.rewritten and bool(self._flight.request.model)
+        return self._flight.request.model not in ("", self._flight.request.target_model)
 
     def headers(self, message: pb.ProcessingRequest) -> Replies:
         flight, response = self._flight, self._flight.response

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from epp.api import Metric, Rejected
+from epp.core.flow.queue import shutting_down
 from epp.core.router import Router
 from epp.core.steps import explain
 
@@ -102,7 +103,7 @@ class ExtProcService:
                 code = "Canceled"
                 raise
             if exchange and exchange.state is State.RECEIVING:
-                await _write(context, exchange.refuse(_shutting_down()))
+                await _write(context, exchange.refuse(shutting_down()))
         except grpc.aio.BaseError:
             code = "Canceled"  # Envoy went away while we were writing
         except Exception as error:
@@ -190,7 +191,3 @@ async def _read(context: Context) -> pb.ProcessingRequest | None:
 async def _write(context: Context, replies: Iterable[pb.ProcessingResponse]) -> None:
     for reply in replies:
         await context.write(reply)
-
-
-def _shutting_down() -> Rejected:
-    return Rejected(503, "the endpoint picker is stopping; try again", "rejected-shutting-down")

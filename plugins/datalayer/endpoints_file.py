@@ -1,6 +1,7 @@
 """The format of the endpoints file."""
 
 import re
+from collections import Counter
 from ipaddress import ip_address
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from pydantic import (
     field_validator,
 )
 
-from epp.api import Endpoint, Params
+from epp.api import Endpoint, Params, RewriteRule
 
 # The last label cannot be a number, or a mistyped IPv4 address would pass for a name.
 _DNS_NAME = re.compile(r"(?:[\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII)
@@ -54,11 +55,30 @@ class Entry(Params):
         return endpoint
 
 
+class Objective(Params):
+    name: str = Field(min_length=1)
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+
+
+class Rewrite(Params):
+    name: str = Field(min_length=1)
+    rules: list[RewriteRule]
+
+
 class EndpointsFile(Params):
     model_config = ConfigDict(extra="allow")
 
     version: int = 1
     endpoints: list[Entry] = Field(default=[])
+    objectives: list[Objective] = Field(default=[])
+    rewrites: list[Rewrite] = Field(default=[])
+
+    @field_validator("objectives", "rewrites")
+    @classmethod
+    def _check_names(cls, items: list[Any]) -> list[Any]:
+        if repeated := [name for name, n in Counter(i.name for i in items).items() if n > 1]:
+            raise ValueError(f"the name {repeated[0]} is used twice; rename or remove one")
+        return items
 
     @field_validator("version")
     @classmethod

@@ -82,4 +82,8 @@ class FileDiscovery(Discovery):
         for warning in sorted(warnings - self._warnings):
             self.host.log.warning("%s: %s", self._path, warning)
         self._warnings = warnings
-        return PoolState(list(endpoints.values()))
+        return PoolState(
+            list(endpoints.values()),
+            {objective.name: objective.priority for objective in file.objectives},
+            {rewrite.name: rewrite.rules for rewrite in file.rewrites},
+        )

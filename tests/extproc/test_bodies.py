@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.core.model_field import with_model
+from epp.core.json_field import with_field
 from epp.extproc.renaming import Renamer
 from epp.extproc.usage import MAX_EVENT_BYTES, MAX_JSON_BYTES, EventUsage, JsonUsage
 
@@ -35,7 +35,7 @@ def dumps(document, style):
 
 @given(documents, styles)
 def test_a_rewrite_changes_only_the_top_level_model(document, style):
-    rewritten = with_model(dumps(document, style), "new")
+    rewritten = with_field(dumps(document, style), "model", "new")
     if "model" in document:
         assert rewritten == dumps({**document, "model": "new"}, style)
     assert json.loads(rewritten) == {**document, "model": "new"}
@@ -51,7 +51,7 @@ def test_a_rewrite_changes_only_the_top_level_model(document, style):
     ],
 )
 def test_unusual_bodies(body, expected):
-    assert with_model(body, "new") == expected
+    assert with_field(body, "model", "new") == expected
 
 
 def restored(document, top=True):

@@ -1,4 +1,4 @@
-"""Changes the model of a JSON request body, and no other byte."""
+"""Sets one field of a JSON request body, and no other byte."""
 
 import json
 import re
@@ -8,32 +8,33 @@ _OPENING = re.compile("(?:\xef\xbb\xbf)?[ \t\r\n]*{[ \t\r\n]*")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[:,]?[ \t\r\n]*")
 
 
-def with_model(body: bytes, model: str) -> bytes | None:
-    """The body with its top-level `model` set, or None if it is not a JSON object in UTF-8."""
+def with_field(body: bytes, key: str, value: str | int) -> bytes | None:
+    """The body with a top-level key set, or None if it is not a JSON object in UTF-8."""
     text = body.decode("latin-1")  # so that offsets are in bytes
     opening = _OPENING.match(text)
     if not opening:
         return None
     try:
-        spans = _model_values(text, opening.end())
+        spans = _values_of(key, text, opening.end())
     except (ValueError, IndexError, RecursionError):
         return None
-    value = json.dumps(model).encode()
+    encoded = json.dumps(value).encode()
     if not spans:
         comma = b"" if text[opening.end()] == "}" else b","
-        return b'%b"model":%b%b%b' % (body[: opening.end()], value, comma, body[opening.end() :])
+        pair = b'"%b":%b%b' % (key.encode(), encoded, comma)
+        return body[: opening.end()] + pair + body[opening.end() :]
     edges = [0, *(edge for span in spans for edge in span), len(body)]
-    return value.join(body[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return encoded.join(body[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def _model_values(text: str, at: int) -> list[tuple[int, int]]:
+def _values_of(wanted: str, text: str, at: int) -> list[tuple[int, int]]:
     """Every one: a key may be repeated, and engines differ on which counts."""
     spans = []
     while text[at] != "}":
         key, at = _DECODER.raw_decode(text, at)
         start = _skip(text, at)
         _, end = _DECODER.raw_decode(text, start)
-        if key == "model":
+        if key == wanted:
             spans.append((start, end))
         at = _skip(text, end)
     return spans

@@ -1,0 +1,1 @@
+"""Flow control: who waits while the pool is full, and who goes next."""

@@ -1,0 +1,194 @@
+"""Holds requests while the pool is full. It sleeps until something happens that may free a slot."""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import count
+from math import inf
+from time import perf_counter
+
+from epp.api import Endpoints, Rejected, Request
+
+from ..request_metrics import Labels
+from ..runtime import Runtime
+from .bands import Band, Ticket
+from .metrics import FlowMetrics
+from .policy import FlowPolicy
+
+AFTER_SCRAPE = 0.01  # scrapes come in bunches, and one look does for all
+# Metrics going stale, and load that plugins release by estimate, raise no event.
+LOOK_AGAIN = 0.25
+FLIP_ALLOWANCE = 2.0
+
+
+class Queue:
+    def __init__(self, runtime: Runtime, policy: FlowPolicy) -> None:
+        self.policy = policy
+        self.bands: dict[int, Band] = {}
+        """Only those that have requests."""
+        self._pool = runtime.pool
+        self._now = runtime.now
+        self._loop = asyncio.get_running_loop()
+        self._metrics = FlowMetrics(runtime.telemetry, runtime.pool_name)
+        self._released: dict[Ticket, Request] = {}
+        self._arrivals = count()
+        self._alarm: asyncio.Handle | None = None
+        self._alarm_at = inf
+        self._pool_was_empty = not self._pool.endpoints
+        self._closed = False
+        self._pool.listeners.append(self._pool_changed)
+        self._pool.on_report = lambda: self.wake(AFTER_SCRAPE)
+        runtime.telemetry.samplers.append(self._sample)
+
+    def join(self, request: Request, labels: Labels) -> Ticket:
+        """Await the ticket's `turn`, and call `leave` in the end. Either may raise `Rejected`."""
+        started, now = perf_counter(), self._now()
+        order = self.policy.band(request.priority).rank(request, now), next(self._arrivals)
+        ticket = Ticket(request, labels, len(request.body), order, now, self._loop.create_future())
+        if refusal := self._refusal(ticket):
+            outcome, error = refusal
+            self._metrics.enqueued(labels, outcome, perf_counter() - started)
+            self._metrics.ended(labels, outcome, 0)
+            raise error
+        self.bands.setdefault(request.priority, Band()).add(ticket)
+        self._metrics.enqueued(labels, "NotYetFinalized", perf_counter() - started)
+        self._dispatch()
+        if ticket.waiting:
+            self._start_ttl(ticket)
+        return ticket
+
+    def routed(self, ticket: Ticket) -> None:
+        """Its endpoint now counts it, though the detector may take a while to see that."""
+        if self.policy.lag:
+            ticket.timer = self._loop.call_later(self.policy.lag, self.leave, ticket)
+        else:
+            self.leave(ticket)
+
+    def leave(self, ticket: Ticket) -> None:
+        """Give up its place or its claim, whichever it has."""
+        if ticket.waiting:
+            self._take_out(ticket, "EvictedContextCancelled")
+        if ticket.timer:
+            ticket.timer.cancel()
+        self._released.pop(ticket, None)
+        self.wake()
+
+    def wake(self, delay: float = 0) -> None:
+        """Load may have fallen."""
+        if not self.bands or self._now() + delay >= self._alarm_at:
+            return
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = self._now() + delay
+        self._alarm = self._loop.call_later(delay, self._ring)
+
+    def close(self) -> None:
+        self._closed = True
+        for ticket in list(self.waiting()):
+            self._end_wait(ticket, "EvictedOther", shutting_down())
+
+    def waiting(self) -> Iterator[Ticket]:
+        return (t for band in self.bands.values() for flow in band.flows.values() for t in flow)
+
+    def saturation(self) -> dict[str, float]:
+        return self.policy.by_stage(self._pool.endpoints, list(self._released.values()))
+
+    def _refusal(self, ticket: Ticket) -> tuple[str, Rejected] | None:
+        if self._closed:
+            return "RejectedOther", shutting_down()
+        priority, settings = ticket.request.priority, self.policy.settings
+        band, limits, bands = (
+            self.bands.get(priority, Band()),
+            self.policy.band(priority),
+            self.bands,
+        )
+        if (
+            band.count < limits.max_requests
+            and band.bytes + ticket.size <= limits.max_bytes
+            and sum(b.count for b in bands.values()) < (settings.max_requests or inf)
+            and sum(b.bytes for b in bands.values()) + ticket.size <= (settings.max_bytes or inf)
+        ):
+            return None
+        if not self._pool.endpoints:
+            return "RejectedNoEndpoints", _no_endpoints("the queue is full")
+        error = Rejected(429, "the queue is full; try again later", "rejected-saturated")
+        return "RejectedCapacity", error
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at = None, inf
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        started = perf_counter()
+        while self.bands and self._pool.endpoints and self._release_one():
+            pass
+        self._metrics.cycle.observe(perf_counter() - started)
+        self.wake(LOOK_AGAIN)
+
+    def _release_one(self) -> bool:
+        policy, priority = self.policy, max(self.bands)
+        if not policy.queues:  # the gate was turned off under these requests
+            ticket = next(self.waiting())
+        else:
+            known = sorted({0, *policy.listed, *self._pool.priorities, *self.bands}, reverse=True)
+            if self.saturation()["effective"] >= policy.ceiling(priority, known):
+                return False
+            band = self.bands[priority]
+            ticket = band.flows[policy.band(priority).choose(priority, band.heads)][0]
+        self._released[ticket] = ticket.request
+        self._end_wait(ticket, "Dispatched")
+        return True
+
+    def _end_wait(self, ticket: Ticket, outcome: str, error: Rejected | None = None) -> None:
+        self._take_out(ticket, outcome)
+        if ticket.turn.done():  # its client has just left
+            return
+        if error:
+            ticket.turn.set_exception(error)
+        else:
+            ticket.turn.set_result(None)
+
+    def _take_out(self, ticket: Ticket, outcome: str) -> None:
+        band = self.bands[ticket.request.priority]
+        band.remove(ticket)
+        if not band.count:
+            del self.bands[ticket.request.priority]
+        if ticket.timer:
+            ticket.timer.cancel()
+        self._metrics.ended(ticket.labels, outcome, self._now() - ticket.queued_at)
+
+    def _start_ttl(self, ticket: Ticket) -> None:
+        if ticket.timer:
+            ticket.timer.cancel()
+        limits = self.policy.band(ticket.request.priority)
+        at_latest = ticket.queued_at + max(limits.ttl, limits.empty_pool_ttl) + FLIP_ALLOWANCE
+        ttl = limits.ttl if self._pool.endpoints else limits.empty_pool_ttl
+        if (delay := min(ttl, at_latest - self._now())) < inf:
+            ticket.timer = self._loop.call_later(delay, self._expire, ticket)
+
+    def _expire(self, ticket: Ticket) -> None:
+        cause = f"the request waited {self._now() - ticket.queued_at:.3g}s"
+        if self._pool.endpoints:
+            error = Rejected(429, f"{cause} for a busy pool; try again", "rejected-ttl-expired")
+            self._end_wait(ticket, "EvictedTTL", error)
+        else:
+            self._end_wait(ticket, "EvictedNoEndpoints", _no_endpoints(cause))
+
+    def _pool_changed(self, added: Endpoints, removed: Endpoints) -> None:
+        empty = not self._pool.endpoints
+        if empty != self._pool_was_empty:
+            self._pool_was_empty = empty
+            for ticket in self.waiting():
+                self._start_ttl(ticket)
+        self.wake()
+
+    def _sample(self) -> None:
+        self._metrics.sample_saturation(self.saturation())
+        self._metrics.sample_queue(self.policy, self.bands, self.waiting())
+
+
+def shutting_down() -> Rejected:
+    return Rejected(503, "the endpoint picker is stopping; try again", "rejected-shutting-down")
+
+
+def _no_endpoints(cause: str) -> Rejected:
+    return Rejected(503, f"{cause}, and the pool has no ready endpoint", "rejected-no-endpoints")

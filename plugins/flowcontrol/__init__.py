@@ -1,0 +1,1 @@
+"""Plugins that decide when requests leave the queue, and in what order."""

@@ -1,0 +1,63 @@
+from collections.abc import Sequence
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from epp.api import (
+    Duration,
+    Endpoint,
+    Endpoints,
+    Filter,
+    Metric,
+    Params,
+    Request,
+    SaturationDetector,
+)
+
+# How many requests are taken to fill an endpoint whose metrics are stale.
+STALE_CONCURRENCY = 100
+
+
+class UtilizationParams(Params):
+    queue_depth_threshold: PositiveInt = 5
+    """The queue at which an endpoint is full."""
+    kv_cache_util_threshold: float = Field(default=0.8, gt=0, le=1)
+    """The KV cache use at which it is full."""
+    metrics_staleness_threshold: Duration = Field(default=0.2, gt=0)
+    """With older metrics, an endpoint is full at 100 requests in flight."""
+    headroom: NonNegativeFloat = 0
+    """As a filter, how far past the thresholds an endpoint may be. 0.2 is a fifth."""
+
+
+class UtilizationDetector(SaturationDetector, Filter):
+    """Judge saturation by the engines' queues and KV caches; as a filter, drop the full ones."""
+
+    params: UtilizationParams
+    lag = 0.1  # an engine's step, then a scrape
+
+    def setup(self) -> None:
+        text = "Endpoints whose load is judged by requests in flight, for want of fresh metrics."
+        name = "llm_d_epp_flow_control_stale_endpoints"
+        self._stale = self.host.metric(Metric("gauge", name, text, ("detector",))).labels(self.name)
+
+    def saturation(self, endpoints: Endpoints, released: Sequence[Request]) -> float:
+        oldest = self.host.now() - self.params.metrics_staleness_threshold
+        self._stale.set(sum(e.scraped_at < oldest for e in self.host.endpoints))
+        coming = len(released) / len(endpoints)
+        return sum(self._load(e, oldest, coming) for e in endpoints) / len(endpoints)
+
+    def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        oldest = self.host.now() - self.params.metrics_staleness_threshold
+        limit = 1 + self.params.headroom
+        return [e for e in endpoints if self._load(e, oldest, 0) < limit] or endpoints
+
+    def _load(self, endpoint: Endpoint, oldest: float, coming: float) -> float:
+        reading, params = endpoint.reading, self.params
+        fresh = endpoint.scraped_at >= oldest
+        if fresh and reading.waiting is not None:
+            queue = (reading.waiting + coming) / params.queue_depth_threshold
+        else:
+            # A threshold far above that says the operator wants no such limit.
+            queue = (endpoint.in_flight + coming) / max(
+                STALE_CONCURRENCY, params.queue_depth_threshold
+            )
+        return max(queue, ((fresh and reading.kv_usage) or 0) / params.kv_cache_util_threshold)

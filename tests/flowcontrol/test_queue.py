@@ -1,0 +1,302 @@
+"""Flow control on a clock that jumps."""
+
+import asyncio
+import functools
+import json
+from collections import Counter
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from epp.api import ConfigError, PoolState, Reading, Rejected, Request, RewriteRule
+from epp.core.flight import Flight
+from epp.core.router import Router
+from epp.core.runtime import Runtime
+from epp.sim.clock import run_in_virtual_time
+from tests.support.plugins import endpoint, entry, make, pipeline, request
+
+OBJECTIVES = {"high": 10, "low": -1}
+ROLE = "llm-d.ai/role"
+
+
+def virtual(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        run_in_virtual_time(test(*args, **kwargs))
+
+    return run
+
+
+class Gate:
+    """A router whose pool has room for `slots` requests on each endpoint."""
+
+    def __init__(self, *plugins, slots=1, gates=("flowControl",), detector=None, **flow):
+        self.runtime = Runtime(now=asyncio.get_running_loop().time, random=Random(1))
+        self.set_pool([endpoint()])
+        detector = detector or entry("concurrency-detector", maxConcurrency=slots)
+        flow["saturationDetector"] = {"pluginRef": detector["name"]}
+        built = pipeline(
+            detector,
+            *plugins,
+            runtime=self.runtime,
+            featureGates=gates,
+            flowControl=flow,
+            schedulingProfiles=[{"name": "default"}],
+        )
+        self.router = Router(self.runtime, built)
+        self.running, self.order, self.refused = [], [], {}
+
+    def set_pool(self, endpoints, **more):
+        self.runtime.pool.update(PoolState(endpoints, OBJECTIVES, **more))
+
+    async def send(self, name, objective="", flow="", text="", model="m", **headers):
+        headers["x-llm-d-inference-objective"] = objective
+        headers["x-llm-d-inference-fairness-id"] = flow
+        body = json.dumps({"model": model, "prompt": text}).encode()
+        made = Request(headers, body, path="/v1/completions", arrived=self.runtime.now())
+        task = asyncio.create_task(self._fly(name, Flight(self.router, made)))
+        await asyncio.sleep(0.001)
+        return task
+
+    async def _fly(self, name, flight):
+        try:
+            await flight.route()
+        except Rejected as error:
+            self.refused[name] = (error.status, error.reason)
+        else:
+            self.running.append(flight)
+            self.order.append(name)
+
+    async def finish(self, times=1):
+        for _ in range(times):
+            self.running.pop(0).finish()
+            await asyncio.sleep(0.001)
+
+
+@virtual
+async def test_a_flood_of_low_priority_does_not_delay_high_priority_past_the_next_slot():
+    gate = Gate(slots=2)
+    for number in range(1000):
+        await gate.send(number, "low")
+    await gate.send("urgent", "high")
+    assert gate.order == [0, 1]
+    await gate.finish()
+    assert gate.order == [0, 1, "urgent"]
+
+
+@virtual
+async def test_a_request_holds_its_slot_while_a_producer_awaits(tmp_path, monkeypatch):
+    (tmp_path / "dawdler.py").write_text(
+        "import asyncio, epp.api\n"
+        "class P(epp.api.Producer):\n"
+        "    async def produce(self, request, endpoints): await asyncio.sleep(0.3)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    gate = Gate("dawdler:P", slots=3)
+    for number in range(20):
+        await gate.send(number)
+    await asyncio.sleep(5)
+    assert gate.order == [0, 1, 2]
+
+
+@virtual
+async def test_a_fresh_scrape_releases_a_few_and_not_the_whole_queue():
+    gate = Gate(detector=entry("utilization-detector", metricsStalenessThreshold="1h"))
+    pool = gate.runtime.pool
+    pool.report(pool.endpoints[0], Reading(9, 1, 0.1))
+    for number in range(30):
+        await gate.send(number)
+    assert gate.order == []
+    pool.report(pool.endpoints[0], Reading(2, 1, 0.1))
+    await asyncio.sleep(0.05)
+    assert gate.order == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("band", "expected"),
+    [
+        ({}, ["a1", "a2", "a3", "b1", "b2"]),
+        ({"fairnessPolicyRef": "round-robin-fairness-policy"}, ["a1", "b1", "a2", "b2", "a3"]),
+        ({"orderingPolicyRef": "edf-ordering-policy"}, ["a1", "a2", "a3", "b1", "b2"]),
+        ({"orderingPolicyRef": "slo-deadline-ordering-policy"}, ["b2", "a3", "a2", "a1", "b1"]),
+    ],
+)
+@virtual
+async def test_policies_order_the_queue(band, expected):
+    gate = Gate(*band.values(), defaultPriorityBand=band)
+    await gate.send("first", flow="z")
+    for name, slo in (("a1", "x"), ("a2", "900"), ("a3", "500"), ("b1", ""), ("b2", "20")):
+        await gate.send(name, flow=name[0], **{"x-llm-d-slo-ttft-ms": slo})
+    await gate.finish(5)
+    assert gate.order[1:] == expected
+
+
+@virtual
+async def test_the_defaults_bound_count_bytes_and_time_and_a_departure_frees_a_place():
+    gate = Gate()
+    tasks = [await gate.send(number) for number in range(5002)]
+    assert gate.refused == {5001: (429, "rejected-saturated")}
+    tasks[7].cancel()
+    await gate.send("next")
+    assert "next" not in gate.refused
+    assert gate.router.queue.policy.band(0).max_bytes == 10**9
+    await asyncio.sleep(60)
+    assert Counter(gate.refused.values())[429, "rejected-ttl-expired"] == 5000
+    assert gate.router.queue.bands == {}
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"maxBytes": "1k"},
+        {"maxRequests": 1},
+        {"priorityBands": [{"priority": -1, "maxBytes": 1000}]},
+        {"defaultNegativePriorityBand": {"maxRequests": "1"}},
+    ],
+)
+@virtual
+async def test_each_limit_applies(limits):
+    gate = Gate(**limits)
+    for number in range(3):
+        await gate.send(number, "low", text="x" * 600)
+    assert (gate.order, list(gate.refused)) == ([0], [2])
+
+
+@virtual
+async def test_requests_wait_for_an_empty_pool_under_its_own_limit():
+    gate = Gate(slots=9, defaultRequestTTL="1s", noEndpointRequestTTL="1m")
+    gate.set_pool([])
+    await gate.send("early")
+    await asyncio.sleep(30)
+    await gate.send("late")
+    await asyncio.sleep(31)
+    gate.set_pool([endpoint()])
+    await asyncio.sleep(0.001)
+    assert (gate.order, gate.refused) == (["late"], {"early": (503, "rejected-no-endpoints")})
+
+
+@virtual
+async def test_holdback_keeps_room_for_higher_priorities():
+    policy = entry("priority-holdback-policy", minCeiling=0.5)
+    gate = Gate(policy, slots=4, usageLimitPolicyPluginRef=policy["name"])
+    for objective in ("low", "", "high"):
+        for _ in range(5):
+            await gate.send(objective, objective)
+    assert gate.order == ["low", "low", "", "high"]
+
+
+def test_ceilings():
+    by_value = make("priority-holdback-policy", minCeiling=0.2, domain="value")
+    assert [by_value.ceiling(p, [8, 6, 0]) for p in (8, 6, 0)] == pytest.approx([1, 0.8, 0.2])
+    assert by_value.ceiling(0, [0]) == 1
+    assert make("static-usage-limit-policy", threshold=0.7).ceiling(3, [3, 0]) == 0.7
+
+
+@virtual
+async def test_without_the_gate_only_sheddable_requests_are_refused():
+    gate = Gate(gates=[])
+    for name, objective in (("fits", "low"), ("shed", "low"), ("plain", ""), ("odd", "unknown")):
+        await gate.send(name, objective)
+    assert gate.order == ["fits", "plain", "odd"]
+    assert gate.refused == {"shed": (429, "rejected-saturated")}
+
+
+@virtual
+async def test_the_fuller_stage_decides():
+    gate = Gate(slots=2)
+    roles = {"prefill": 2, "decode": 0, "both": 1, "encode": 9}
+    gate.set_pool([endpoint(role, {ROLE: role}, in_flight=n) for role, n in roles.items()])
+    assert gate.router.queue.saturation() == {"prefill": 0.75, "decode": 0.25, "effective": 0.75}
+
+
+@virtual
+async def test_tokens_in_flight_fill_the_pool():
+    gate = Gate(
+        detector=entry("concurrency-detector", concurrencyMode="tokens", maxTokenConcurrency=250)
+    )
+    for number in range(5):
+        await gate.send(number, text="x" * 400)
+    assert gate.order == [0, 1, 2]
+    gate.running[0].respond({":status": "200"}, "", observed=True)
+    gate.running[0].chunk(b"token")
+    await asyncio.sleep(0.001)
+    assert gate.order == [0, 1, 2, 3]
+
+
+def test_detectors_as_filters():
+    pool = [endpoint("a", waiting=5), endpoint("b", waiting=0, kv_usage=0.9, in_flight=2)]
+    pool += [endpoint("c", waiting=4, kv_usage=0.7), endpoint("stale", in_flight=100)]
+    utilization = make("utilization-detector", metricsStalenessThreshold="1h")
+    for each in pool[:3]:
+        each.scraped_at = utilization.host.now()
+    assert utilization.filter(request(), pool) == [pool[2]]
+    assert utilization.filter(request(), pool[:2]) == pool[:2]
+    assert utilization.saturation(pool, []) == pytest.approx((1 + 1.125 + 0.875 + 1) / 4)
+    assert make("concurrency-detector", maxConcurrency=2).filter(request(), pool[1:2]) == []
+    roomy = make("concurrency-detector", maxConcurrency=2, headroom=0.5)
+    assert roomy.filter(request(), pool) == pool[:3]
+
+
+def test_bad_settings_are_all_listed():
+    bands = [{"priority": 1, "orderingPolicyRef": "queue-scorer"}, {"priority": 1, "maxBytes": -1}]
+    with pytest.raises(ConfigError) as caught:
+        pipeline("queue-scorer", featureGates=["flowControl"], flowControl={"priorityBands": bands})
+    keys = {
+        problem.key.removeprefix("flowControl.priorityBands") for problem in caught.value.problems
+    }
+    assert keys == {"[0].orderingPolicyRef", "[1].priority", "[1].maxBytes"}
+
+
+@virtual
+async def test_rewrite_rules_by_precedence_and_weight():
+    def rule(models, **targets):
+        matches = [{"model": {"value": model}} for model in models]
+        targets = [{"modelRewrite": name, "weight": weight} for name, weight in targets.items()]
+        return RewriteRule.model_validate({"matches": matches, "targets": targets})
+
+    gate = Gate(gates=[])
+    rewrites = {
+        "old": [rule([], fallback=None), rule(["m"], v1=9, v2=1, never=None)],
+        "new": [rule(["m", "n"], x=None, y=None)],
+    }
+    gate.set_pool([endpoint()], rewrites=rewrites)
+    for model in ["m"] * 500 + ["n"] * 100 + ["unknown"]:
+        await gate.send(model, model=model, **{"x-llm-d-model-name-rewrite": "overridden"})
+    drawn = Counter(flight.request.target_model for flight in gate.running)
+    assert set(drawn) == {"v1", "v2", "x", "y", "fallback"}
+    assert 25 < drawn["v2"] < 75
+    assert 30 < drawn["x"] < 70
+
+
+steps = st.tuples(
+    st.sampled_from(["send", "send", "leave", "end", "wait", "flip"]), st.integers(0, 8)
+)
+
+
+@given(st.lists(steps, max_size=40))
+def test_any_history_keeps_to_the_limit_and_leaves_nothing_behind(history):
+    async def play():
+        gate, tasks = Gate(slots=2, defaultRequestTTL="5s", maxRequests=6), []
+        pool, queue = gate.runtime.pool, gate.router.queue
+        for action, number in history:
+            if action == "send":
+                tasks.append(await gate.send(len(tasks), ("low", "", "high")[number % 3]))
+            elif action == "leave" and tasks:
+                tasks[number % len(tasks)].cancel()
+            elif action == "end" and gate.running:
+                gate.running.pop().finish()  # with no pause, so that it races the next step
+            elif action == "flip":
+                gate.set_pool([] if pool.endpoints else [endpoint()])
+            elif action == "wait":
+                await asyncio.sleep(number + 0.01)
+                assert not (queue.bands and any(e.in_flight < 2 for e in pool.endpoints))
+            assert all(e.in_flight <= 2 for e in pool.endpoints)
+        await asyncio.sleep(8)
+        await gate.finish(len(gate.running))
+        assert all(task.done() for task in tasks)
+        gate.set_pool([endpoint("fresh")])
+        assert (queue.bands, queue.saturation()["effective"]) == ({}, 0)
+
+    run_in_virtual_time(play())
