@@ -9,7 +9,7 @@ from epp.api.validation import suggest
 
 from .flags import UsageError
 
-COMMANDS = ("demo", "envoy-config", "plugins", "up")
+COMMANDS = ("check", "demo", "envoy-config", "plugins", "schema", "up")
 
 
 def main() -> int:

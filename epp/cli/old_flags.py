@@ -1,6 +1,9 @@
-"""Upstream's flags that have no effect here. They are accepted so that its manifests work."""
+"""Upstream's flags that have no effect here, or that are plugin parameters today."""
+
+from typing import Any
 
 from epp.api import Duration
+from epp.config.upgrade.flags import METRIC_FLAGS, SOURCE_FLAGS
 
 from .flags import Flags, flag
 
@@ -32,6 +35,21 @@ class OldFlags(Flags):
     zap_time_encoding: str = ""
     health_checking: bool = True
     enable_grpc_stream_metrics: bool = True
+
+    model_server_metrics_scheme: str = ""
+    model_server_metrics_path: str = ""
+    model_server_metrics_port: str = ""
+    model_server_metrics_https_insecure_skip_verify: bool = True
+    total_queued_requests_metric: str = ""
+    total_running_requests_metric: str = ""
+    kv_cache_usage_percentage_metric: str = ""
+    lora_info_metric: str = ""
+    cache_info_metric: str = ""
+
+    def plugin_flags(self) -> dict[str, Any]:
+        """Those given that loading the config turns into parameters, and checks."""
+        given = {flag(name): getattr(self, name) for name in self.model_fields_set}
+        return {name: given[name] for name in (*SOURCE_FLAGS, *METRIC_FLAGS) if name in given}
 
     def warnings(self) -> list[str]:
         found = [

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from epp import api
 from epp.api.validation import models_in
+from epp.config.upgrade.types import becomes
 from epp.core.registry import UnknownType, installed, params_model, plugin_class
 
 from .defaults import format_default
@@ -21,6 +22,10 @@ ROLES = (
     api.Scorer,
     api.Picker,
     api.ProfileHandler,
+    api.SaturationDetector,
+    api.UsageLimitPolicy,
+    api.FairnessPolicy,
+    api.OrderingPolicy,
     api.Discovery,
     api.Source,
     api.Extractor,
@@ -64,6 +69,8 @@ def table() -> str:
 
 
 def details(kind: str) -> str:
+    if kind not in installed() and (fate := becomes(kind)):
+        return fate
     cls = plugin_class(kind, Path.cwd())
     parameters = list(_parameters(params_model(cls), 1, ()))
     heading = "Parameters:" if parameters else "It takes no parameters."

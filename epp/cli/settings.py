@@ -23,6 +23,8 @@ class Settings(OldFlags):
       epp up             run Envoy and the picker in front of your servers
       epp envoy-config   print a bootstrap for Envoy
       epp plugins        list the plugins, or show one's parameters
+      epp check          check configs offline, or print them in today's spelling
+      epp schema         print a JSON Schema of the config
     """
 
     arguments_field: ClassVar[str] = "stray_arguments"

@@ -1,20 +1,29 @@
 """From the text of a config to its validated model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from epp.api import ConfigError
 from epp.api.documents import Block, parse_documents, read_text
 from epp.api.problems import Problem
-from epp.api.validation import KeyPath, Report
+from epp.api.validation import Report
 
+from .draft import editable, walk
 from .schema import API_VERSION, KIND, PickerConfig
+from .upgrade import upgrade
+from .upgrade.config import name_of
 
 DEFAULT_FILE = Path(__file__).with_name("default.yaml")
 OLD_API_VERSION = "inference.networking.x-k8s.io/v1alpha1"
 API_VERSIONS = (API_VERSION, "llm-d.ai/v1", OLD_API_VERSION)
+OldFlags = Mapping[str, Any] | None
+_VARIABLE = re.compile(r"\$\{\w[^{}]{0,80}\}")
+_SALVAGE_ROUNDS = 4  # a bad key goes, then the entry that needed it
 
 
 @dataclass
@@ -27,25 +36,31 @@ class LoadedConfig:
     """Where `module:Class` plugins are looked for, besides the import path."""
     lenient: bool = False
     """Whether unknown plugin parameters are only warnings, as the old apiVersion ignored them."""
+    rejected: set[str] = field(default_factory=set)
+    """Plugins left out for an error that the report has. References to them are not errors too."""
 
 
-def load_config_file(path: Path) -> LoadedConfig:
-    return load_config_text(read_text(path), str(path), path.parent)
+def load_config_file(path: Path, old_flags: OldFlags = None) -> LoadedConfig:
+    return load_config_text(read_text(path), str(path), path.parent, old_flags)
 
 
-def load_config_text(text: str, source: str, directory: Path | None = None) -> LoadedConfig:
+def load_config_text(
+    text: str, source: str, directory: Path | None = None, old_flags: OldFlags = None
+) -> LoadedConfig:
     documents = parse_documents(text, source)
     if not documents:
-        loaded = load_config_file(DEFAULT_FILE)
+        loaded = load_config_file(DEFAULT_FILE, old_flags)
         loaded.report.warnings.append(Problem(source, 0, "", "is empty; using the default config"))
         return loaded
     if len(documents) > 1:
         message = f"holds {len(documents)} YAML documents; keep only the {KIND}"
         raise ConfigError([Problem(source, getattr(documents[1], "line", 0), "", message)])
-    return load_document(documents[0], source, directory)
+    return load_document(documents[0], source, directory, old_flags)
 
 
-def load_document(root: Any, source: str, directory: Path | None = None) -> LoadedConfig:
+def load_document(
+    root: Any, source: str, directory: Path | None = None, old_flags: OldFlags = None
+) -> LoadedConfig:
     report = Report(source, root)
     if not isinstance(root, Block) or root.get("kind") not in (KIND, None):
         found = root["kind"] if isinstance(root, Block) else "no keys"
@@ -58,21 +73,33 @@ def load_document(root: Any, source: str, directory: Path | None = None) -> Load
         report.error(("apiVersion",), f"expected one of {', '.join(API_VERSIONS)} (got {version})")
     if version == OLD_API_VERSION:
         report.warn(("apiVersion",), f"{version} is an old spelling; write {API_VERSION}")
-    root["apiVersion"] = API_VERSION
-    for path in _empty_values(root, ()):
-        report.warn(path, "has no value, so the default applies; give one or remove the key")
-    config = report.validate(PickerConfig, root)
-    if config is None:
-        raise ConfigError(sorted(report.errors))
-    return LoadedConfig(config, report, directory, lenient=version == OLD_API_VERSION)
+    _check_values(report)
+    data = upgrade(report, version == OLD_API_VERSION, old_flags or {})
+    data["apiVersion"] = API_VERSION
+    config = report.validate(PickerConfig, data) or _salvage(report, data)
+    names = {plugin.name or plugin.type for plugin in config.plugins}
+    rejected = {name_of(plugin) for plugin in editable(data).entries("plugins")} - names
+    return LoadedConfig(config, report, directory, version == OLD_API_VERSION, rejected)
 
 
-def _empty_values(node: Any, at: KeyPath) -> Iterator[KeyPath]:
-    if isinstance(node, list):
-        for index, item in enumerate(node):
-            yield from _empty_values(item, (*at, index))
-    elif isinstance(node, dict):
-        for key, value in node.items():
-            if value is None and key != "parameters":
-                yield (*at, key)
-            yield from _empty_values(value, (*at, key))
+def _check_values(report: Report) -> None:
+    for value, at in walk(report.root):
+        if value is None and isinstance(at[-1], str) and at[-1] != "parameters":
+            report.warn(at, "has no value, so the default applies; give one or remove the key")
+        elif isinstance(value, str) and (variable := _VARIABLE.search(value)):
+            message = "is an unexpanded template variable; fill it in, as envsubst does"
+            report.error(at, f"{variable[0]} {message}")
+
+
+def _salvage(report: Report, data: Any) -> PickerConfig:
+    """The config without the parts already reported, so that the rest is checked too."""
+    for _ in range(_SALVAGE_ROUNDS):
+        try:
+            return PickerConfig.model_validate(data)
+        except ValidationError as failure:
+            draft = editable(data)
+            for error in failure.errors():
+                if path := error["loc"][: -1 if error["type"] == "missing" else None]:
+                    draft.remove(path)
+            data = draft.finish(report)
+    raise ConfigError(sorted(report.errors))

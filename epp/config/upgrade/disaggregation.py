@@ -1,0 +1,84 @@
+"""Every earlier way to ask for prefill/decode becomes disagg-profile-handler."""
+
+from ..draft import Draft
+from .config import OldConfig, name_of
+from .types import HEADER_HANDLERS, SETS_HEADERS
+
+_HANDLER = "disagg-profile-handler"
+_BY_PREFIX = "prefix-based-pd-decider"
+_PRODUCER_NAME = "prefixMatchInfoProducerName"
+_FLAT_KEYS = {
+    "decodeProfile": ("profiles", "decode"),
+    "prefillProfile": ("profiles", "prefill"),
+    "encodeProfile": ("profiles", "encode"),
+    "prefillDeciderPluginName": ("deciders", "prefill"),
+    "deciderPluginName": ("deciders", "prefill"),
+    "encodeDeciderPluginName": ("deciders", "encode"),
+}
+
+
+def upgrade(config: OldConfig) -> None:
+    for plugin in config.plugins(*HEADER_HANDLERS):
+        _drop_header_handler(config, plugin)
+    for plugin in config.plugins(_HANDLER):
+        _nest(config, plugin.section("parameters"))
+    for plugin in config.plugins("pd-profile-handler"):
+        _from_pd(config, plugin)
+
+
+def _drop_header_handler(config: OldConfig, plugin: Draft) -> None:
+    message = f"{plugin.text('type')} has no effect: {SETS_HEADERS}; remove it"
+    config.warn(plugin.where("type"), message)
+    config.root.drop("plugins", plugin)
+    for profile in config.root.entries("schedulingProfiles"):
+        for member in profile.entries("plugins"):
+            if member.text("pluginRef") == name_of(plugin):
+                profile.drop("plugins", member)
+
+
+def _nest(config: OldConfig, given: Draft) -> None:
+    nested = given.read("profiles") or given.read("deciders")
+    for key, (section, stage) in _FLAT_KEYS.items():
+        if not (old := given.take(key)) or old.value == "":
+            continue
+        if nested:
+            message = f"cannot be mixed with profiles and deciders; write {section}.{stage}"
+            config.error(old.at, message)
+        else:
+            config.move(old, given.section(section), stage, f"{section}.{stage}")
+
+
+def _from_pd(config: OldConfig, plugin: Draft) -> None:
+    given = plugin.section("parameters")
+    _nest(config, given)
+    config.ignore(given, "hashBlockSize", "matches are counted in tokens")
+    deciders = given.section("deciders")
+    if deciders.text("prefill"):
+        config.ignore(given, "threshold", "the decider says when to prefill")
+    else:
+        deciders.put("prefill", _implied_decider(config, plugin, given), plugin.at)
+    decider = config.named(deciders.text("prefill"))
+    if decider is None or decider.text("type") != _BY_PREFIX:
+        config.ignore(given, _PRODUCER_NAME, "the decider reads no matches")
+    elif old := given.take(_PRODUCER_NAME):
+        spelled = f"the decider's {_PRODUCER_NAME}"
+        config.move(old, decider.section("parameters"), _PRODUCER_NAME, spelled)
+    config.warn(
+        plugin.where("type"),
+        f"pd-profile-handler is an old spelling; write {_HANDLER} "
+        f"with deciders.prefill: {deciders.text('prefill')}",
+    )
+    config.retype(plugin, _HANDLER)
+
+
+def _implied_decider(config: OldConfig, plugin: Draft, given: Draft) -> str:
+    """Before deciders, it prefilled unless fewer than `threshold` bytes were uncached."""
+    old = given.take("threshold")
+    if old is None and config.named(_BY_PREFIX):
+        return _BY_PREFIX
+    if old and (tokens := config.bytes_as_tokens(old)):
+        decider = config.declare(_BY_PREFIX, old.at)
+        decider.section("parameters").put("nonCachedTokens", tokens, old.at)
+        config.warn(old.at, f"is an old spelling; write {_BY_PREFIX}, nonCachedTokens: {tokens}")
+        return name_of(decider)
+    return name_of(config.declare("always-disagg-pd-decider", plugin.at))

@@ -1,0 +1,36 @@
+"""Parameters that have no effect, and defaults that have changed."""
+
+from .config import OldConfig
+
+_BY_PRODUCER = "prefixMatchInfoProducerName chooses the matches"
+_PREFIX_PLUGIN = {"prefixPluginType": _BY_PRODUCER, "prefixPluginName": _BY_PRODUCER}
+_IGNORED = {
+    "active-request-scorer": {"requestTimeout": "a request counts until it ends"},
+    "no-hit-lru-scorer": _PREFIX_PLUGIN,
+    "disagg-profile-handler": _PREFIX_PLUGIN,
+    "inflight-load-producer": {"syncCrossReplicaState": "replicas do not share their counts"},
+}
+# For each type: the parameters that GIE 1.5 knew, and its defaults where they are not today's.
+_OLD_DEFAULTS = {
+    "prefix-cache-affinity-filter": (
+        {"affinitythreshold", "explorationprobability", "maxttftpenaltyms"},
+        {"explorationProbability": 0.01, "maxTTFTPenaltyMs": 5000},
+    ),
+}
+
+
+def drop_ignored(config: OldConfig) -> None:
+    for plugin in config.plugins(*_IGNORED):
+        for key, reason in _IGNORED[plugin.text("type")].items():
+            config.ignore(plugin.section("parameters"), key, reason)
+
+
+def keep_old_defaults(config: OldConfig) -> None:
+    for plugin in config.plugins(*_OLD_DEFAULTS) if config.old_version else ():
+        known, defaults = _OLD_DEFAULTS[plugin.text("type")]
+        given = plugin.section("parameters")
+        if any(key.lower() not in known for key in given):
+            continue  # written for a later release, which still took the old apiVersion
+        kept = [f"{k}: {v}" for k, v in defaults.items() if given.offer(k, v, plugin.at)]
+        if kept:
+            config.warn(plugin.at, f"takes the defaults of GIE 1.5; write {' and '.join(kept)}")

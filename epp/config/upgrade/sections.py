@@ -1,0 +1,87 @@
+"""Keys outside the plugins that have moved or gone."""
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..draft import Draft, Written
+from .config import OldConfig, name_of
+
+_THRESHOLDS = ("queueDepthThreshold", "kvCacheUtilThreshold", "metricsStalenessThreshold")
+_NO_PEERS = "replicas do not look for each other"
+
+
+def move(config: OldConfig) -> None:
+    root = config.root
+    if old := root.take("data"):
+        config.move(old, root, "dataLayer")
+    if old := root.take("parser"):
+        parsers = Written([old.value], old.at)
+        config.move(parsers, root.section("requestHandler"), "parsers", "requestHandler.parsers")
+    if old := root.take("saturationDetector"):
+        _detector(config, old)
+    _discovery(config, root.section("dataLayer"))
+    _eviction(config, root.section("flowControl"))
+    if config.old_version:
+        _injection(config, root.section("dataLayer"))
+        _waiting(config, root.section("flowControl"))
+
+
+def _detector(config: OldConfig, old: Written) -> None:
+    flow, section = config.root.section("flowControl"), old.value
+    if isinstance(section, Draft) and not section.text("pluginRef"):
+        inline = {key: found for key in _THRESHOLDS if (found := section.take(key))}
+        if flow.offer("saturationDetector", section, old.at):
+            detector = config.declare("utilization-detector", old.at)
+            for key, found in inline.items():
+                detector.section("parameters").put(key, *found)
+            section.put("pluginRef", name_of(detector), old.at)
+            config.warn(old.at, "is an old spelling; give these to a utilization-detector plugin")
+            return
+    config.move(old, flow, "saturationDetector", "flowControl.saturationDetector")
+
+
+def _discovery(config: OldConfig, layer: Draft) -> None:
+    config.ignore(layer, "peerDiscovery", _NO_PEERS)
+    discovery = layer.read("discovery")
+    if not isinstance(discovery, Draft) or not discovery:
+        return
+    config.ignore(discovery, "peers", _NO_PEERS)
+    endpoints = discovery.take("endpoints")  # as llm-d.ai/v1 has it, so it gets no warning
+    if not discovery:
+        layer.take("discovery")
+        if endpoints:
+            layer.put("discovery", *endpoints)
+    elif endpoints:
+        config.error(endpoints.at, f"cannot stand beside {next(iter(discovery))}; keep one")
+
+
+def _eviction(config: OldConfig, flow: Draft) -> None:
+    if not (old := flow.take("enableEviction")):
+        return
+    try:
+        if TypeAdapter(bool).validate_python(old.value):
+            config.error(
+                old.at,
+                "is not supported: a request that has been dispatched is never aborted; remove it, "
+                "and keep room for high priorities with priority-holdback-policy",
+            )
+    except ValidationError:
+        config.error(old.at, f"expected true or false (got {repr(old.value)[:80]})")
+
+
+def _injection(config: OldConfig, layer: Draft) -> None:
+    """GIE 1.5 added no second metrics source beside a renamed one."""
+    listed = {source.text("pluginRef") for source in layer.entries("sources")}
+    renamed = listed & {name_of(source) for source in config.plugins("metrics-data-source")}
+    if renamed and "metrics-data-source" not in listed:
+        at = layer.where("sources")
+        if layer.offer("injectDefaults", False, at):
+            config.warn(at, "gets no default source, as in GIE 1.5; write injectDefaults: false")
+
+
+def _waiting(config: OldConfig, flow: Draft) -> None:
+    if config.root.read("featureGates") and flow.read("defaultRequestTTL") is None:
+        config.warn(
+            config.root.where("featureGates"),
+            "requests wait 60s at most, where GIE 1.5 set no limit; "
+            "set flowControl.defaultRequestTTL, to 0s for none",
+        )

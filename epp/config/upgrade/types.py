@@ -1,0 +1,76 @@
+"""Plugin types that upstream has or had, and that are not installed under that name here."""
+
+from .config import OldConfig
+
+RENAMED = {
+    "kv-cache-scorer": "kv-cache-utilization-scorer",
+    "by-label-selector": "label-selector-filter",
+    "prefix-cache": "prefix-cache-scorer",
+    "max-score": "max-score-picker",
+    "single-profile": "single-profile-handler",
+}
+HEADER_HANDLERS = ("disagg-headers-handler", "prefill-header-handler")
+SETS_HEADERS = "disagg-profile-handler sets the headers itself"
+
+_PREFIX = "approx-prefix-cache-producer with prefix-cache-scorer"
+_LOAD = "queue-scorer or token-load-scorer"
+# With what comes closest, if anything does.
+_MISSING = {
+    "precise-prefix-cache-producer": _PREFIX,
+    "precise-prefix-cache-scorer": _PREFIX,
+    "burst-prefix-cache-producer": _PREFIX,
+    "mm-embeddings-cache-producer": _PREFIX,
+    "mm-embeddings-cache-scorer": _PREFIX,
+    "tokenizer": "token-producer, which estimates",
+    "predicted-latency-producer": _LOAD,
+    "predicted-latency-scorer": _LOAD,
+    "latency-scorer": _LOAD,
+    "slo-headroom-tier-filter": "utilization-filter",
+    "latency-slo-admitter": "probabilistic-admitter",
+    "topology-affinity-filter": "label-selector-filter",
+    "topology-affinity-scorer": "header-label-affinity-scorer",
+    "topology-extractor": "",
+    "multicluster-approx-prefix-cache-producer": "approx-prefix-cache-producer",
+    "multicluster-file-discovery": "file-discovery, which takes DNS names",
+    "multicluster-kv-cache-utilization-scorer": "kv-cache-utilization-scorer",
+    "multicluster-metrics-data-source": "metrics-data-source",
+    "multicluster-metrics-extractor": "core-metrics-extractor with engineConfigs",
+    "multicluster-prefix-cache-scorer": "prefix-cache-scorer",
+    "multicluster-queue-scorer": "queue-scorer",
+    "multicluster-session-affinity-filter": "session-affinity-filter",
+    "disaggregatedset-rollout-screener": "",
+    "request-attribute-reporter": "",
+    "session-id-producer": "session-affinity-scorer with strategy: session_id",
+    "p2p-source-producer": "",
+    "vllmgrpc-parser": "passthrough-parser, which routes by load alone",
+    "vertexai-parser": "passthrough-parser, which routes by load alone",
+    "program-aware-fairness": "round-robin-fairness-policy",
+    "soft-reflective-ceiling-policy": "priority-holdback-policy",
+    "sheddable-eviction-filter": "priority-holdback-policy",
+    "priority-then-time-eviction-order-policy": "priority-holdback-policy",
+    "k8s-notification-source": "",
+    "dcgm-data-source": "metrics-data-source with the exporter's port",
+    "dcgm-extractor": "core-metrics-extractor with customMetrics",
+}
+
+
+def rename(config: OldConfig) -> None:
+    for plugin in config.plugins(*RENAMED):
+        old = plugin.text("type")
+        config.warn(plugin.where("type"), f"{old} is an old spelling; write {RENAMED[old]}")
+        config.retype(plugin, RENAMED[old])
+
+
+def becomes(kind: str) -> str | None:
+    """What happens to an old type in a config."""
+    if kind in HEADER_HANDLERS:
+        return f"{kind} is an old type, which is dropped: {SETS_HEADERS}"
+    new = (RENAMED | {"pd-profile-handler": "disagg-profile-handler"}).get(kind)
+    return f"{kind} is an old type, which becomes {new}" if new else None
+
+
+def why_missing(kind: str) -> str | None:
+    if kind not in _MISSING:
+        return None
+    advice = f"the closest is {_MISSING[kind]}" if _MISSING[kind] else "remove it"
+    return f"{kind} is a plugin of the upstream Go picker that is not supported here; {advice}"
