@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import AsyncExitStack
 
 from . import app, logs
 from .settings import Settings
@@ -16,7 +17,13 @@ def main(argv: list[str]) -> int:
 
 async def _serve(settings: Settings) -> None:
     stopped = app.stop_signal()
-    async with app.running(settings) as picker:
+    async with AsyncExitStack() as stack:
+        starting = asyncio.create_task(stack.enter_async_context(app.running(settings)))
+        stopped.add_done_callback(lambda _: starting.cancel())  # discovery may be waiting
+        await asyncio.wait([starting])
+        if starting.cancelled():
+            return
+        picker = starting.result()
         if await stopped == signal.SIGTERM:
             # A second signal cuts the drain short.
             draining = asyncio.create_task(picker.drain())

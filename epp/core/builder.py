@@ -186,6 +186,9 @@ class _Builder:
         found: list[Extractor] = []
         for index, ref in enumerate(entry.extractors):
             place = (*at, "extractors", index)
+            plugin = self._use(ref.plugin_ref, Plugin, place)
+            if plugin is None or _only_follows_endpoints(plugin):
+                continue
             if extractor := self._use(ref.plugin_ref, Extractor, place):
                 if any(type(other) is type(extractor) for other in found):
                     self.report.error(place, f"is a second {extractor.host.type}; keep one")
@@ -237,6 +240,12 @@ class _Builder:
             ref(source, extractors=[ref(e) for e in extractors]) for source, extractors in sources
         ]
         return schema.PickerConfig.model_validate(data)
+
+
+def _only_follows_endpoints(plugin: Plugin) -> bool:
+    """Upstream lists these as extractors. Here their hooks are called, listed or not."""
+    follows = type(plugin).on_endpoint_added is not Plugin.on_endpoint_added
+    return follows and not isinstance(plugin, Extractor)
 
 
 def _dump(plugin: Plugin) -> dict[str, Any]:

@@ -29,37 +29,47 @@ class Follower:
     async def follow(self, states: AsyncIterator[PoolState]) -> None:
         """Runs until cancelled, or raises what discovery raised before its first state."""
         self._state = await anext(states)
-        applying = asyncio.create_task(self._keep_applying())
+        await self._resolve()
+        self.known.set()
+        resolving = asyncio.create_task(self._keep_resolving())
         try:
-            try:
-                async for self._state in states:
-                    self._changed.set()
-            except Exception:
-                log.exception("discovery failed; routing on the last known pool until a restart")
-            await applying
+            async for self._state in states:
+                self._apply()  # at once, with the addresses we have: DNS may be slow
+                self._changed.set()
+            await resolving
+        except Exception:
+            log.exception("discovery failed; routing on the last known pool until a restart")
         finally:
-            applying.cancel()
+            resolving.cancel()
 
-    async def _keep_applying(self) -> None:
+    async def _keep_resolving(self) -> None:
         while True:
-            self._changed.clear()
-            state = self._state
-            names = list({e.host for e in state.endpoints if not _as_ip(e.host)})
-            found = await asyncio.gather(*map(self._look_up, names))
-            self._addresses = dict(zip(names, found, strict=True))
-            endpoints = [each for e in state.endpoints for each in self._expand(e)]
-            self._pool.update(replace(state, endpoints=endpoints))
-            self.known.set()
             with suppress(TimeoutError):
-                async with asyncio.timeout(RESOLVE_EVERY if names else None):
+                async with asyncio.timeout(RESOLVE_EVERY):
                     await self._changed.wait()
+            self._changed.clear()
+            if self._addresses or self._names():
+                await self._resolve()
+
+    def _names(self) -> list[str]:
+        return list({e.host for e in self._state.endpoints if not _as_ip(e.host)})
+
+    async def _resolve(self) -> None:
+        names = self._names()
+        found = await asyncio.gather(*map(self._look_up, names))
+        self._addresses = dict(zip(names, found, strict=True))
+        self._apply()
+
+    def _apply(self) -> None:
+        endpoints = [each for e in self._state.endpoints for each in self._expand(e)]
+        self._pool.update(replace(self._state, endpoints=endpoints))
 
     def _expand(self, endpoint: Endpoint) -> list[Endpoint]:
         if ip := _as_ip(endpoint.host):
             return [replace(endpoint, host=ip)]
         return [
             replace(endpoint, host=ip, name=f"{endpoint.name}@{ip}")
-            for ip in self._addresses[endpoint.host]
+            for ip in self._addresses.get(endpoint.host, ())
         ]
 
     async def _look_up(self, name: str) -> list[str]:

@@ -65,8 +65,7 @@ class Flight:
                 return
             labels = self._read()
             if self._queue.policy.queues:
-                self._ticket = self._queue.join(request, labels)
-                await self._ticket.turn
+                await self._wait_for_turn(labels)
             elif request.priority < 0:
                 self._shed()
             candidates = self._candidates()
@@ -107,7 +106,7 @@ class Flight:
         if parser:
             parser.parse.consult(request)
         request.target_model = request.model
-        request.priority = self._runtime.pool.objectives.get(sent.get(headers.OBJECTIVE, ""), 0)
+        request.priority = self._runtime.pool.priority_of(request)
         if parser and parser.plugin.rewrites_model:
             self._rewrite()
             if self.pipeline.config.request_handler.propagate_priority:
@@ -131,6 +130,17 @@ class Flight:
         if body := with_field(self.body, key, value):
             self.body, self.rewritten = body, True
         return body is not None
+
+    async def _wait_for_turn(self, labels: Labels) -> None:
+        request = self.request
+        self._ticket = self._queue.join(request, labels)
+        # Decoded prompts would double what a waiting request holds, and only its body is counted.
+        parser = self.parser if self._ticket.waiting and request.prompts and request.body else None
+        if parser:
+            request.prompts = []
+        await self._ticket.turn
+        if parser:
+            parser.parse.consult(request)
 
     def _shed(self) -> None:
         endpoints = self._runtime.pool.endpoints

@@ -5,6 +5,7 @@ import re
 
 _DECODER = json.JSONDecoder(parse_int=str, strict=False)
 _OPENING = re.compile("(?:\xef\xbb\xbf)?[ \t\r\n]*{[ \t\r\n]*")
+_ESCAPED_LETTER = re.compile(r"\\u00[67]")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[:,]?[ \t\r\n]*")
 
 
@@ -36,6 +37,8 @@ def _values_of(wanted: str, text: str, at: int) -> list[tuple[int, int]]:
         _, end = _DECODER.raw_decode(text, start)
         if key == wanted:
             spans.append((start, end))
+            if text.find(f'"{wanted}"', end) < 0 and not _ESCAPED_LETTER.search(text, end):
+                break  # it cannot come again, so the rest need not be decoded
         at = _skip(text, end)
     return spans
 

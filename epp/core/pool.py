@@ -3,8 +3,9 @@
 import ipaddress
 from collections.abc import Callable, Iterable, Mapping
 
-from epp.api import Endpoint, Endpoints, Metrics, PoolState, Reading
+from epp.api import Endpoint, Endpoints, Metrics, PoolState, Reading, Request
 
+from . import headers
 from .rewrites import Rewrites
 
 # How many requests are taken to fill an endpoint that reports nothing better.
@@ -21,7 +22,7 @@ class Pool:
         """Each is called with the added and the removed endpoints."""
         self.on_report: Callable[[], None] = lambda: None
         self.objectives: Mapping[str, int] = {}
-        self.priorities: set[int] = set()
+        self.priorities = {0}
         self.rewrites = Rewrites({})
         self._now = now
         self._staleness = staleness
@@ -30,7 +31,7 @@ class Pool:
 
     def update(self, state: PoolState) -> None:
         """Take a new state. An endpoint that is still there keeps its object and its metrics."""
-        self.objectives, self.priorities = state.objectives, set(state.objectives.values())
+        self.objectives, self.priorities = state.objectives, {0, *state.objectives.values()}
         self.rewrites = Rewrites(state.rewrites)
         before = {_identity(e): e for e in self.endpoints}
         after = {_identity(e): e for e in state.endpoints}
@@ -59,6 +60,9 @@ class Pool:
             endpoint.metrics = Metrics(waiting, running, kv_usage)
             self._with_holes.discard(endpoint)
         self.on_report()
+
+    def priority_of(self, request: Request) -> int:
+        return self.objectives.get(request.headers.get(headers.OBJECTIVE, ""), 0)
 
     def fresh(self) -> list[Endpoint]:
         oldest = self._now() - self._staleness

@@ -41,7 +41,10 @@ class Exchange:
     def __init__(self, first: pb.ProcessingRequest, router: Router, options: Options) -> None:
         self.state = State.RECEIVING
         self.flight = Flight(router, _request(first, router.runtime.now()))
+        self.replying = False
+        """Set by the server while replies are on their way."""
         self._options = options
+        self._pool = router.runtime.pool
         self._chunks: list[bytes] = []
         self._held = 0
         self._last_kind = ""
@@ -59,7 +62,7 @@ class Exchange:
 
     @property
     def needs_picker(self) -> bool:
-        return self.state is State.ROUTING or self._response.needs_picker
+        return self.replying or self.state is State.ROUTING or self._response.needs_picker
 
     def receive(self, message: pb.ProcessingRequest) -> Replies:
         kind = message.WhichOneof("request")
@@ -97,7 +100,9 @@ class Exchange:
             )
         elif kind == "request_body":
             chunk = message.request_body.body
-            self._options.reserve(self._held, len(chunk))
+            priority = self._pool.priority_of(self.flight.request)
+            outranked = priority < max(self._pool.priorities, default=priority)
+            self._options.reserve(self._held, len(chunk), outranked)
             self._held += len(chunk)
             if chunk:
                 self._chunks.append(chunk)

@@ -18,10 +18,11 @@ class Options:
     buffered_bytes: int = 0
     """Of the request bodies that are being received, queued or sent back."""
 
-    def reserve(self, held: int, more: int) -> None:
+    def reserve(self, held: int, more: int, outranked: bool) -> None:
+        """The last quarter of the room is kept for the pool's highest priority."""
         if held + more > self.max_body_bytes:
             raise Rejected(413, f"the body is over {self.max_body_bytes} bytes; send a smaller one")
-        if self.buffered_bytes + more > self.max_buffered_bytes:
+        if self.buffered_bytes + more > self.max_buffered_bytes * (0.75 if outranked else 1):
             message = "the endpoint picker holds too many request bodies; try again later"
             raise Rejected(429, message, "rejected-saturated")
         self.buffered_bytes += more

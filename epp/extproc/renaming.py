@@ -21,6 +21,7 @@ class Renamer:
         self._replacement = json.dumps(asked).encode()
         self._longest_name = 12 * len(target) + 2  # with every character escaped
         self._events = events
+        self._finished = False
         self._depth = 0
         self._in_wrapper = False
         self._string = b""  # the last one seen, if short
@@ -29,6 +30,8 @@ class Renamer:
         self._holding = False  # whether the client has yet to get `_open`
 
     def feed(self, chunk: bytes) -> bytes:
+        if self._finished:
+            return chunk
         data, sent = self._open + chunk, 0 if self._holding else len(self._open)
         self._open, self._holding = b"", False
         out, end = [], len(data)
@@ -48,6 +51,10 @@ class Renamer:
                 if self._at_model() and self._is_target(text):
                     out += [data[sent : token.start()], self._replacement]
                     sent = token.end()
+                    # The rest of a document may be megabytes of numbers.
+                    self._finished = self._depth == 1 and not self._events
+                    if self._finished:
+                        break
                 self._string, self._key = text[: _LONGEST_KEY + 1], b""
         out.append(data[sent:end])
         return b"".join(out)

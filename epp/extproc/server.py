@@ -130,7 +130,9 @@ class ExtProcService:
                 if exchange.state is State.FORWARDED:
                     busy += perf_counter() - started
                 message = None  # a body must not stay in memory for as long as the response
+                exchange.replying = True
                 await _write(context, replies)
+                exchange.replying = False
                 next_read = None
                 if exchange.state is State.ROUTING:
                     next_read = await self._route(exchange, context)
@@ -158,6 +160,7 @@ class ExtProcService:
             replies: Iterable[pb.ProcessingResponse] = exchange.routed()
         except Rejected as error:
             replies = exchange.refuse(error)
+            error.__traceback__ = error.__context__ = None  # or a cycle holds on to the body
         self._request_time.observe(perf_counter() - started)
         await _write(context, replies)
         return reading

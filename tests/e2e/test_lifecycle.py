@@ -118,3 +118,22 @@ async def test_sigint_stops_at_once_and_a_taken_port_is_named(stack):
     stack.picker.process.send_signal(signal.SIGINT)
     assert await stack.picker.exited() == 0
     assert "Traceback" not in second.log + stack.picker.log
+
+
+async def test_a_signal_ends_a_start_that_waits_for_discovery(stack):
+    (stack.directory / "never.py").write_text(
+        "import asyncio, epp.api\n"
+        "class Never(epp.api.Discovery):\n"
+        "    async def discover(self):\n"
+        "        self.host.log.info('looking')\n"
+        "        yield await asyncio.Future()\n"
+    )
+    config = stack.directory / "config.yaml"
+    config.write_text(
+        config_text("never:Never", dataLayer={"discovery": {"pluginRef": "never:Never"}})
+    )
+    picker = Picker(stack.directory, f"--config-file={config}")
+    stack.callback(picker.kill)
+    await until(lambda: "looking" in picker.log)
+    picker.process.terminate()
+    assert await picker.exited() == 0

@@ -54,12 +54,15 @@ def test_unusual_bodies(body, expected):
     assert with_field(body, "model", "new") == expected
 
 
-def restored(document, top=True):
+def restored(document, events, top=True):
     result = dict(document)
-    if result.get("model") == "réal/v2":
-        result["model"] = "asked"
-    if top and isinstance(result.get("message"), dict):
-        result["message"] = restored(result["message"], top=False)
+    for key, value in document.items():
+        if (key, value) == ("model", "réal/v2"):
+            result[key] = "asked"
+            if not events:
+                break  # a whole response states its model once
+        elif top and key == "message" and isinstance(value, dict):
+            result[key] = restored(value, events, top=False)
     return result
 
 
@@ -77,7 +80,7 @@ def test_the_name_is_restored_however_the_response_is_cut(found, style, cuts, ev
 
     renamer = Renamer("réal/v2", "asked", events=events)
     out = b"".join(map(renamer.feed, split(render(found), cuts))) + renamer.flush()
-    assert out == render([restored(d) for d in found])
+    assert out == render([restored(d, events) for d in found])
 
 
 def test_only_a_cut_name_is_held_back():

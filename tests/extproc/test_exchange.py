@@ -105,6 +105,17 @@ async def test_buffering_is_bounded(limits, status):
     assert options.buffered_bytes == 0
 
 
+async def test_some_room_for_bodies_is_kept_for_the_highest_priority():
+    router = make_router()
+    router.runtime.pool.update(PoolState([endpoint()], objectives={"high": 1}))
+    for objective, refused in (("", True), ("high", False)):
+        messages = [headers({":path": CHAT, "x-llm-d-inference-objective": objective}), body(BODY)]
+        options = Options(max_buffered_bytes=1000, buffered_bytes=750)
+        assert (await converse(router, messages, options))[0].HasField(
+            "immediate_response"
+        ) == refused
+
+
 async def test_lean_mode_asks_for_a_body_only_when_it_needs_one():
     async def raised(sent, rate):
         messages = [

@@ -84,6 +84,7 @@ async def test_a_flood_of_low_priority_does_not_delay_high_priority_past_the_nex
     assert gate.order == [0, 1]
     await gate.finish()
     assert gate.order == [0, 1, "urgent"]
+    assert not any(ticket.request.prompts for ticket in gate.router.queue.waiting())
 
 
 @virtual

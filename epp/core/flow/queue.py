@@ -18,6 +18,7 @@ AFTER_SCRAPE = 0.01  # scrapes come in bunches, and one look does for all
 # Metrics going stale, and load that plugins release by estimate, raise no event.
 LOOK_AGAIN = 0.25
 FLIP_ALLOWANCE = 2.0
+AT_ONCE = 16  # then other streams get their turn on the event loop
 
 
 class Queue:
@@ -119,17 +120,18 @@ class Queue:
 
     def _dispatch(self) -> None:
         started = perf_counter()
-        while self.bands and self._pool.endpoints and self._release_one():
-            pass
+        released = 0
+        while released < AT_ONCE and self.bands and self._pool.endpoints and self._release_one():
+            released += 1
         self._metrics.cycle.observe(perf_counter() - started)
-        self.wake(LOOK_AGAIN)
+        self.wake(0 if released == AT_ONCE else LOOK_AGAIN)
 
     def _release_one(self) -> bool:
         policy, priority = self.policy, max(self.bands)
         if not policy.queues:  # the gate was turned off under these requests
             ticket = next(self.waiting())
         else:
-            known = sorted({0, *policy.listed, *self._pool.priorities, *self.bands}, reverse=True)
+            known = sorted({*policy.listed, *self._pool.priorities, *self.bands}, reverse=True)
             if self.saturation()["effective"] >= policy.ceiling(priority, known):
                 return False
             band = self.bands[priority]
