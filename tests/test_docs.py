@@ -10,6 +10,7 @@ import yaml
 
 from epp.api import Plugin, PoolState, Request
 from epp.cli import plugins
+from epp.cli.check import CheckFlags
 from epp.cli.demo import DemoFlags
 from epp.cli.envoy_config import EnvoyConfigFlags
 from epp.cli.flags import flag
@@ -107,7 +108,8 @@ def test_the_default_policy_is_the_one_shown():
 
 
 def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
-    known = flags_of(Settings, UpSettings, DemoFlags, EnvoyConfigFlags) | {"--help", "--version"}
+    known = flags_of(Settings, UpSettings, DemoFlags, EnvoyConfigFlags, CheckFlags)
+    known |= {"--help", "--version"}
     assert mentions(FLAG) - known - OTHER_PROGRAMS_FLAGS == set()
     assert flags_of(Settings) - mentions(FLAG, "docs/configuration.md") == set()
 

@@ -21,7 +21,7 @@ def effective_yaml(pipeline: Pipeline) -> str:
         for member in profile["plugins"]:
             if not isinstance(pipeline.plugins[member["pluginRef"]], Scorer):
                 del member["weight"]
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(data, sort_keys=False)  # in ASCII, which any locale can write
 
 
 def _shown(value: Any, dumped: Any) -> Any:

@@ -1,5 +1,6 @@
 """The `epp` command. Each subcommand is imported only when it is run."""
 
+import io
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -14,6 +15,8 @@ COMMANDS = ("check", "demo", "envoy-config", "plugins", "schema", "up")
 
 def main() -> int:
     command, argv = "serve", sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a config's words may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     if argv == ["--version"]:
         print(f"epp {version('epp')}")
         return 0

@@ -13,9 +13,10 @@ def move(config: OldConfig) -> None:
     root = config.root
     if old := root.take("data"):
         config.move(old, root, "dataLayer")
-    if old := root.take("parser"):
-        parsers = Written([old.value], old.at)
-        config.move(parsers, root.section("requestHandler"), "parsers", "requestHandler.parsers")
+    handler = root.section("requestHandler")
+    for section in handler, root:
+        if old := section.take("parser"):
+            config.move(Written([old.value], old.at), handler, "parsers", "requestHandler.parsers")
     if old := root.take("saturationDetector"):
         _detector(config, old)
     _discovery(config, root.section("dataLayer"))

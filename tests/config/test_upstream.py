@@ -1,0 +1,82 @@
+"""Upstream's own configs, where a copy lies beside the repository."""
+
+import csv
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from epp.api import PoolState, Request
+from epp.cli.check import check
+from epp.cli.effective import effective_yaml
+from epp.config.load import load_config_file, load_config_text
+from epp.core.builder import build_pipeline
+from epp.core.flight import Flight
+from epp.core.router import Router
+from epp.core.runtime import Runtime
+from tests.support.plugins import endpoint
+
+CONFIGS = Path(__file__).parents[3] / "shared/configs"
+if not CONFIGS.exists():
+    pytest.skip("upstream's configs are not here", allow_module_level=True)
+ROWS = list(csv.DictReader((CONFIGS / "index.tsv").read_text().splitlines(), delimiter="\t"))
+UNSUPPORTED = {
+    "gie15-chart-default-latency.yaml": "predicted-latency-producer",
+    "router-chart-default-latency.yaml": "predicted-latency-producer",
+    "router-architecture.yaml": "precise-prefix-cache-producer",
+    "router-epp-precise-prefix-cache-config.yaml": "precise-prefix-cache-producer",
+    "router-sim-epp-kvcache-config.yaml": "precise-prefix-cache-producer",
+    "router-sim-epp-no-hit-lru.yaml": "precise-prefix-cache-producer",
+    "router08-architecture.yaml": "precise-prefix-cache-scorer",
+    "router08-epp-precise-prefix-cache-config.yaml": "precise-prefix-cache-scorer",
+    "router08-sim-epp-kvcache-config.yaml": "precise-prefix-cache-scorer",
+    "router08-sim-epp-no-hit-lru.yaml": "precise-prefix-cache-scorer",
+    "router09-architecture.yaml": "precise-prefix-cache-producer",
+    "router09-sim-epp-kvcache-config.yaml": "precise-prefix-cache-producer",
+    "router09-sim-epp-no-hit-lru.yaml": "precise-prefix-cache-producer",
+}
+LOADING = [r["file"] for r in ROWS if r["expect"] == "load" and r["file"] not in UNSUPPORTED]
+REFUSED = {r["file"]: r["why refused"].split(": ")[-1] for r in ROWS if r["expect"] == "refuse"}
+
+
+@pytest.mark.parametrize("name", LOADING)
+def test_it_passes_and_prints_a_config_that_means_the_same(name):
+    outcome = check(str(CONFIGS / name))
+    assert outcome.errors == []
+    (built,) = outcome.pipelines
+    again = load_config_text(effective_yaml(built), "printed")
+    assert build_pipeline(again, Runtime()).config == built.config
+    assert again.report.warnings == []
+
+
+@pytest.mark.parametrize("name", LOADING)
+async def test_it_routes_a_request(name, caplog):
+    roles = ("encode", "prefill", "decode")
+    pool = {role: endpoint(role, {"role": role, "llm-d.ai/role": role}) for role in roles}
+    runtime = Runtime()
+    runtime.pool.update(PoolState(list(pool.values())))
+    router = Router(runtime, build_pipeline(load_config_file(CONFIGS / name), runtime))
+    headers = {"test-epp-endpoint-selection": pool["decode"].address}
+    body = b'{"model": "m", "prompt": "%b"}' % (b"word " * 200)
+    flight = Flight(router, Request(headers, body, path="/v1/completions"))
+    await flight.route()
+    busy = {role for role in roles if pool[role].in_flight}
+    flight.finish(complete=True)
+    await router.close()
+
+    text = (CONFIGS / name).read_text()
+    if "prefill" in [p["name"] for p in yaml.safe_load(text).get("schedulingProfiles", [])]:
+        assert busy == {"prefill", "decode"}
+    else:
+        assert len(busy) == 1
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize(("name", "cause"), (REFUSED | UNSUPPORTED).items())
+def test_a_refusal_names_its_cause(name, cause):
+    said = "\n".join(map(str, check(str(CONFIGS / name)).errors))
+    if cause == "custom-scorer":
+        assert "unknown plugin type custom-scorer" in said
+    else:
+        assert re.search(rf"{cause}( is a plugin of the upstream|;)", said)
