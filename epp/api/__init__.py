@@ -2,10 +2,13 @@
 
 from .data import (
     IN_FLIGHT_LOAD,
+    LATENCY,
     PREFIX_MATCH,
+    SESSION_ID,
     TOKENS,
     InFlightLoad,
     Key,
+    LatencyPrediction,
     PrefixMatch,
     Slot,
     Tokens,
@@ -33,7 +36,9 @@ from .validation import load_file
 
 __all__ = [
     "IN_FLIGHT_LOAD",
+    "LATENCY",
     "PREFIX_MATCH",
+    "SESSION_ID",
     "TOKENS",
     "ConfigError",
     "Discovery",
@@ -46,6 +51,7 @@ __all__ = [
     "Host",
     "InFlightLoad",
     "Key",
+    "LatencyPrediction",
     "Media",
     "Metric",
     "Metrics",

@@ -68,6 +68,16 @@ class InFlightLoad:
     """What this request would add."""
 
 
+@dataclass(frozen=True, slots=True)
+class LatencyPrediction:
+    """How long a request is expected to take on each endpoint, in seconds."""
+
+    ttft: Mapping[Endpoint, float]
+    """The time to its first token. An endpoint with no prediction is absent."""
+
+
 TOKENS = Key[Tokens]("tokens", "token-producer")
 PREFIX_MATCH = Key[PrefixMatch]("prefix match", "approx-prefix-cache-producer")
 IN_FLIGHT_LOAD = Key[InFlightLoad]("in-flight load", "inflight-load-producer")
+LATENCY = Key[LatencyPrediction]("latency prediction", "predicted-latency-producer")
+SESSION_ID = Key[str]("session id", "session-id-producer")

@@ -1,8 +1,20 @@
 """Routing to where the prompt is cached."""
 
-from pydantic import Field
+from math import inf
+from typing import Literal
 
-from epp.api import PREFIX_MATCH, Endpoints, Params, Request, Scorer
+from pydantic import Field, NonNegativeFloat
+
+from epp.api import (
+    IN_FLIGHT_LOAD,
+    LATENCY,
+    PREFIX_MATCH,
+    Endpoints,
+    Filter,
+    Params,
+    Request,
+    Scorer,
+)
 
 
 class PrefixCacheParams(Params):
@@ -33,3 +45,69 @@ class PrefixCacheScorer(Scorer):
         if not weight:
             return [n / match.total for n in lengths]
         return [(1 - weight) * n / match.total + weight * min(1, n / scale) ** 2 for n in lengths]
+
+
+class PrefixAffinityParams(Params):
+    affinity_threshold: float = Field(default=0.8, le=1)
+    """The share of the prompt that makes an endpoint warm. With 0 or less, all are kept."""
+    exploration_probability: float = Field(default=0, ge=0, le=1)
+    """How often to keep all, so that others can warm up."""
+    max_ttft_penalty_ms: NonNegativeFloat = Field(default=18_000, alias="maxTTFTPenaltyMs")
+    """Keep all if the best warm endpoint is this much slower than the best other. 0 is never."""
+    ttft_source: Literal["prefillThroughput", "latencyPredictor"] = "prefillThroughput"
+    """Whether the time to a first token comes from tokens in flight, or from a prediction."""
+    peak_prefill_throughput: NonNegativeFloat = 15_928
+    """The tokens that an endpoint prefills in a second."""
+    prefix_match_info_producer_name: str = ""
+    """Whose matches to read. The default is approx-prefix-cache-producer."""
+    in_flight_load_producer_name: str = ""
+    """Whose load to read. The default is inflight-load-producer."""
+    latency_prediction_info_producer_name: str = ""
+    """Whose predictions to read. The default is predicted-latency-producer."""
+
+
+class PrefixAffinityFilter(Filter):
+    """Keep endpoints that have most of the prompt cached, unless they are much slower."""
+
+    params: PrefixAffinityParams
+
+    def setup(self) -> None:
+        params, reads = self.params, self.host.reads
+        self._match = reads(PREFIX_MATCH, params.prefix_match_info_producer_name)
+        if not params.max_ttft_penalty_ms:
+            return
+        if params.ttft_source == "latencyPredictor":
+            self._latency = reads(LATENCY, params.latency_prediction_info_producer_name)
+        elif params.peak_prefill_throughput:
+            self._load = reads(IN_FLIGHT_LOAD, params.in_flight_load_producer_name)
+        else:
+            raise ValueError("peakPrefillThroughput must be above 0, unless maxTTFTPenaltyMs is 0")
+
+    def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        params, match = self.params, self._match.get(request)
+        if (
+            not match
+            or not match.total
+            or self.host.random.random() < params.exploration_probability
+        ):
+            return endpoints
+        threshold = params.affinity_threshold
+        warm = [e for e in endpoints if match.matched.get(e, 0) / match.total >= threshold]
+        if len(warm) in (0, len(endpoints)):
+            return endpoints
+        if params.max_ttft_penalty_ms:
+            cold = list(set(endpoints).difference(warm))
+            penalty = self._best_ttft(request, warm) - self._best_ttft(request, cold)
+            if penalty * 1000 > params.max_ttft_penalty_ms:
+                return endpoints
+        return warm
+
+    def _best_ttft(self, request: Request, endpoints: Endpoints) -> float:
+        """In seconds. With no data it is the same for any endpoints."""
+        if self.params.ttft_source == "latencyPredictor":
+            latency = self._latency.get(request)
+            known = latency.ttft if latency else {}
+            return min(known.get(e, inf) for e in endpoints) if known else 0
+        load = self._load.get(request)
+        tokens = min(load.tokens.get(e, 0) for e in endpoints) if load else 0
+        return tokens / self.params.peak_prefill_throughput

@@ -1,5 +1,7 @@
 """Routing by the requests that engines say they hold."""
 
+from pydantic import field_validator
+
 from epp.api import Endpoints, Filter, Params, Request, Scorer
 
 from .scaling import lowest_first
@@ -17,6 +19,25 @@ class RunningRequestsScorer(Scorer):
 
     def score(self, request: Request, endpoints: Endpoints) -> list[float]:
         return lowest_first([e.metrics.running for e in endpoints])
+
+
+class LoadAwareParams(Params):
+    threshold: int = 128
+    """The queue length that scores 0. A value of 0 or less means 128."""
+
+    @field_validator("threshold")
+    @classmethod
+    def _positive(cls, value: int) -> int:
+        return value if value > 0 else 128
+
+
+class LoadAwareScorer(Scorer):
+    """Score 0.5 for an empty queue, falling to 0 at a threshold."""
+
+    params: LoadAwareParams
+
+    def score(self, request: Request, endpoints: Endpoints) -> list[float]:
+        return [0.5 * max(0, 1 - e.metrics.waiting / self.params.threshold) for e in endpoints]
 
 
 class LeastQueueFilter(Filter):

@@ -1,0 +1,1 @@
+"""Encode, prefill and decode on different endpoints."""
