@@ -116,9 +116,9 @@ def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
 
 async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
     runtime = Runtime()
-    router = Router(
-        runtime, pipeline("prefix-cache-scorer", "inflight-load-producer", runtime=runtime)
-    )
+    counting = ("prefix-cache-scorer", "inflight-load-producer", "disagg-profile-handler")
+    profiles = [{"name": "decode", "plugins": []}]
+    router = Router(runtime, pipeline(*counting, runtime=runtime, schedulingProfiles=profiles))
     Scraper(runtime, tick=1)
     ExtProcService(router, Options())
     await router.close()

@@ -1,0 +1,83 @@
+from base64 import b64encode
+
+import pytest
+
+from epp.core.router import Router
+from epp_plugins.scheduling import session_bindings
+from tests.support.flights import Rig
+from tests.support.plugins import endpoint, entry, pipeline
+
+SESSION = {"x-session-id": "s"}
+
+
+def by_id(kind, **config):
+    return entry(f"session-affinity-{kind}", strategy="session_id", sessionIdConfig=config)
+
+
+async def preferred(rig, headers=SESSION):
+    flight = await rig.send(headers=headers)
+    run = flight.runs[0]
+    return "".join(e.name for e, s in zip(run.scored, run.columns[0][2], strict=True) if s)
+
+
+@pytest.mark.parametrize(
+    ("token", "expected"),
+    [(b64encode(b"default/b").decode(), "b"), ("ZGVmYXVsdC96", ""), ("é!", ""), ("/w==", "")],
+)
+async def test_a_token_names_an_endpoint_or_is_ignored(token, expected):
+    assert await preferred(Rig("session-affinity-scorer"), {"x-session-token": token}) == expected
+
+
+async def test_a_binding_moves_only_when_its_endpoint_is_no_candidate():
+    busy, idle = endpoint("a", in_flight=9), endpoint("b")
+    weights = [
+        {"pluginRef": "session-affinity-scorer"},
+        {"pluginRef": "active-request-scorer", "weight": 9},
+    ]
+    rig = Rig(
+        by_id("scorer"),
+        "active-request-scorer",
+        endpoints=[busy, idle],
+        schedulingProfiles=[{"name": "default", "plugins": weights}],
+    )
+    await rig.send(headers=SESSION, to=busy)
+    assert (await rig.send(headers=SESSION)).response.endpoint is idle
+    assert await preferred(rig) == "a"
+    await rig.send(headers=SESSION, to=idle)
+    assert await preferred(rig) == "b"
+
+
+async def test_a_binding_survives_a_reload_and_lasts_while_it_is_used():
+    plugin = by_id("scorer", evictionTtlSeconds=10)
+    rig = Rig(plugin)
+    await rig.send(headers=SESSION, to=rig.endpoints[1])
+    rig.router = Router(rig.runtime, pipeline(plugin, runtime=rig.runtime))
+    for wait, expected in (9, "b"), (9, "b"), (11, ""):
+        rig.runtime.now.time += wait
+        assert await preferred(rig) == expected
+
+
+@pytest.mark.parametrize(
+    ("producer", "attribute", "headers"),
+    [
+        (entry("session-id-producer", cookieName="s"), "SessionIDDataKey", {"cookie": "{=; s=1"}),
+        (entry("session-id-producer", headerName="X-S"), "SessionIDDataKey", {"x-s": "1"}),
+        ("agent-identity", "agent-identity", {"session-id": "1"}),
+    ],
+)
+async def test_the_id_may_come_from_another_plugin(producer, attribute, headers):
+    rig = Rig(producer, by_id("scorer", sources=[{"header": "first"}, {"attribute": attribute}]))
+    await rig.send(headers=headers, to=rig.endpoints[1])
+    assert await preferred(rig, {"first": "1"}) == "b"
+    assert await preferred(rig, {}) == ""
+
+
+def test_bindings_are_bounded_expired_and_dropped(monkeypatch):
+    monkeypatch.setattr(session_bindings, "MAX_SESSIONS", 3)
+    bindings, a, b = session_bindings.Bindings(), endpoint("a"), endpoint("b")
+    for now, (session, e) in enumerate([("1", a), ("2", a), ("3", a), ("1", b), ("4", a)]):
+        bindings.bind(session, e, now)
+    assert [bindings.get(session, 0) for session in "1234"] == [b, None, a, a]
+    bindings.expire(3)
+    bindings.drop(b)
+    assert [bindings.get(session, 0) for session in "1234"] == [None, None, None, a]
