@@ -40,7 +40,6 @@ _MISSING = {
     "multicluster-session-affinity-filter": "session-affinity-filter",
     "disaggregatedset-rollout-screener": "",
     "request-attribute-reporter": "",
-    "session-id-producer": "session-affinity-scorer with strategy: session_id",
     "p2p-source-producer": "",
     "vllmgrpc-parser": "passthrough-parser, which routes by load alone",
     "vertexai-parser": "passthrough-parser, which routes by load alone",
