@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,6 +13,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# No test, and no process that one starts, may find the cluster of whoever runs the suite.
+for name in list(os.environ):
+    if name.startswith("KUBERNETES_") or name in ("NAMESPACE", "POD_NAME"):
+        del os.environ[name]
+os.environ["KUBECONFIG"] = os.environ["EPP_SERVICE_ACCOUNT_DIR"] = "/nonexistent"
 
 
 @pytest.fixture

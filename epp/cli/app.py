@@ -22,6 +22,7 @@ from epp.core.scraper import Scraper
 from epp.extproc import tls
 from epp.extproc.options import Options
 from epp.extproc.server import ExtProcService, grpc_server
+from epp.kube.client import Api
 
 from .eds import HostPublisher
 from .flags import UsageError
@@ -64,6 +65,8 @@ async def running(settings: Settings, grpc_address: str | None = None) -> AsyncI
 class App:
     def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
         self.settings = settings
+        self.api: Api | None = None
+        """In Kubernetes mode, the client, once `_discover` has run."""
         self._stack = stack
         self._draining = False
         for warning in settings.warnings():

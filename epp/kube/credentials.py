@@ -1,0 +1,57 @@
+"""Where the API server is, and how to prove who we are. Everything here may block."""
+
+import os
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+class NoCluster(Exception):
+    """There are no usable credentials. The text names the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Credentials:
+    server: str
+    tls: ssl.SSLContext
+    token: Callable[[], str]
+    """Gives the bearer token as it is now, or "" if there is none. It raises OSError."""
+
+
+def find() -> Credentials:
+    """KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    named = os.environ.get("KUBECONFIG")
+    if not named and os.environ.get("KUBERNETES_SERVICE_HOST"):
+        return _in_cluster()
+    path = named or os.path.expanduser("~/.kube/config")
+    if not named and not os.path.exists(path):
+        raise NoCluster(
+            "no Kubernetes credentials: this is not a pod and there is no ~/.kube/config; "
+            "set KUBECONFIG"
+        )
+    from .kubeconfig import load  # a pod never pays for importing the library
+
+    return load(path)
+
+
+def _in_cluster() -> Credentials:
+    directory = Path(os.environ.get("EPP_SERVICE_ACCOUNT_DIR") or ACCOUNT_DIR)
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    port = os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
+
+    def token() -> str:
+        return (directory / "token").read_text().strip()
+
+    try:
+        token()
+        tls = ssl.create_default_context(cafile=directory / "ca.crt")
+    except (OSError, ValueError) as error:
+        raise NoCluster(
+            f"cannot read token and ca.crt in {directory} ({error}); set "
+            "automountServiceAccountToken: true on the pod, or set KUBECONFIG"
+        ) from None
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return Credentials(server, tls, token)
