@@ -52,8 +52,8 @@ def _current_context(paths: str) -> SingleConfig:
         raise ValueError("there is no such file")
     for path in files:
         config = KubeConfig.from_file(os.path.abspath(path))
-        if config.current_context:
-            return config.get()
+        if config.current_context and (context := config.get()):
+            return context
     raise ValueError("it has no current-context")
 
 
