@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
+import grpc
 import uvloop
 
 from epp.admin.health import add_health
 from epp.admin.web import application
-from epp.api import PoolState
 from epp.config.load import DEFAULT_FILE, load_config_file, load_config_text
 from epp.core.builder import build_pipeline
 from epp.core.discovery import Follower
@@ -22,13 +22,16 @@ from epp.core.scraper import Scraper
 from epp.extproc import tls
 from epp.extproc.options import Options
 from epp.extproc.server import ExtProcService, grpc_server
+from epp.kube.access import Authorizer
 from epp.kube.client import Api
+from epp.kube.lease import Election
 
+from .certificates import GrpcCertificate, HttpCertificate
 from .eds import HostPublisher
-from .flags import UsageError
+from .flags import UsageError, flag
+from .pool_source import open_source
 from .ports import serving_grpc, serving_http
 from .settings import Settings
-from .static_endpoints import static_pool
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -55,7 +58,7 @@ def stop_signal() -> asyncio.Future[int]:
 
 @asynccontextmanager
 async def running(settings: Settings, grpc_address: str | None = None) -> AsyncIterator["App"]:
-    """The picker, once it knows its pool. `grpc_address` overrides where gRPC listens."""
+    """The picker, once its ports are open. `grpc_address` overrides where gRPC listens."""
     async with AsyncExitStack() as stack:
         app = App(settings, stack)
         await app.start(settings.bind_address if grpc_address is None else grpc_address)
@@ -69,11 +72,10 @@ class App:
         """In Kubernetes mode, the client, once `_discover` has run."""
         self._stack = stack
         self._draining = False
+        self._election: Election | None = None
         for warning in settings.warnings():
             log.warning("%s", warning)
-        self.runtime = Runtime(
-            settings.pool_name or "epp", staleness=settings.metrics_staleness_threshold
-        )
+        self.runtime = Runtime(settings.pool_label, staleness=settings.metrics_staleness_threshold)
         self.pool = self.runtime.pool
         self.router = Router(self.runtime, self._pipeline())
         stack.push_async_callback(self.router.close)
@@ -112,6 +114,8 @@ class App:
                 ) from None
             self._background(publisher.run())
         await self._listen(grpc_address)
+        if self._election:  # last, so that a picker that cannot start never holds the Lease
+            await self._stack.enter_async_context(self._election.standing())
         log.info(
             "serving ext_proc on port %d (%s), health on %d and metrics on %d; endpoints: %d",
             self.grpc_port,
@@ -121,22 +125,11 @@ class App:
             len(self.pool.endpoints),
         )
 
-    def _states(self) -> AsyncIterator[PoolState]:
-        discovery = self.router.pipeline.discovery
-        if discovery and self.settings.endpoints:
-            raise UsageError("give --endpoints or the config's dataLayer.discovery, not both")
-        if discovery:
-            return discovery.discover()
-        if self.settings.endpoints:
-            return static_pool(self.settings.endpoints, self.settings.pool_namespace)
-        raise UsageError(
-            "no model servers were named: give --endpoints HOST:PORT,... or a config with "
-            "dataLayer.discovery. To look around first, run epp demo"
-        )
-
     async def _discover(self) -> None:
+        source = await open_source(self.settings, self.router.pipeline.discovery, self._stack)
+        self.api, self._pool_ready = source.api, source.ready
         follower = Follower(self.pool)
-        following = self._background(follower.follow(self._states()))
+        following = self._background(follower.follow(source.states))
         known = self._background(follower.known.wait())
         await asyncio.wait([following, known], return_when=asyncio.FIRST_COMPLETED)
         if following.done():
@@ -144,11 +137,12 @@ class App:
 
     async def _listen(self, grpc_address: str) -> None:
         settings, enter = self.settings, self._stack.enter_async_context
-        self.metrics_port = await enter(
-            serving_http(
-                application(self.runtime.telemetry), settings.bind_address, settings.metrics_port
-            )
-        )
+        if self.api and settings.ha_enable_leader_election:
+            self._election = Election(self.api, settings.pool_namespace, self.runtime.pool_name)
+        for name in ("ha_enable_leader_election", "metrics_endpoint_auth"):
+            if not self.api and name in settings.model_fields_set and getattr(settings, name):
+                log.warning("%s has no effect: the endpoints are not from Kubernetes", flag(name))
+        await self._serve_metrics()
         server = grpc_server(
             # Above the body limit: a message that gRPC refuses would silently bypass the picker.
             settings.grpc_max_recv_msg_size or settings.max_body_size + (16 << 20),
@@ -156,16 +150,41 @@ class App:
         )
         self._service.add_to(server)
         add_health(server, lambda: True)  # for Envoy's own checks, which must outlast a drain
-        credentials = tls.credentials(settings.cert_path) if settings.secure_serving else None
+        credentials = self._credentials() if settings.secure_serving else None
+        address = settings.grpc_bind_address or grpc_address
         self.grpc_port = await enter(
-            serving_grpc(server, grpc_address, settings.grpc_port, "--grpc-port", credentials)
+            serving_grpc(server, address, settings.grpc_port, "--grpc-port", credentials)
         )
         self._stack.callback(self._service.dismiss_spare_streams)
         health = grpc_server()
-        add_health(health, lambda: not self._draining)
+        add_health(health, self._ready, elected=bool(self._election))
         self.health_port = await enter(
             serving_grpc(health, grpc_address, settings.grpc_health_port, "--grpc-health-port")
         )
+
+    def _ready(self) -> bool:
+        leading = not self._election or self._election.leading
+        return self._pool_ready() and leading and not self._draining
+
+    async def _serve_metrics(self) -> None:
+        settings, authorize, context = self.settings, None, None
+        if self.api and settings.metrics_endpoint_auth:
+            authorize = Authorizer(self.api).authorize
+        if settings.metrics_cert_dir:
+            mounted = HttpCertificate(settings.metrics_cert_dir, settings.metrics_client_ca_file)
+            self._background(mounted.follow())
+            context = mounted.context
+        routes = application(self.runtime.telemetry, authorize)
+        self.metrics_port = await self._stack.enter_async_context(
+            serving_http(routes, settings.bind_address, settings.metrics_port, context)
+        )
+
+    def _credentials(self) -> grpc.ServerCredentials:
+        if not (self.settings.cert_path and self.settings.enable_cert_reload):
+            return tls.credentials(self.settings.cert_path)
+        mounted = GrpcCertificate(self.settings.cert_path)
+        self._background(mounted.follow())
+        return mounted.credentials
 
     def _background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
@@ -180,12 +199,15 @@ class App:
     async def drain(self) -> None:
         """Fail readiness, go on serving for a while, then wait for the streams that need us."""
         self._draining = True
+        if self._election:
+            self._election.resign()
         service, now = self._service, self.runtime.now
         log.info("draining, with %d streams open", len(service.streams))
         started = now()
         window_ends = started + self.settings.drain_timeout
         while now() < window_ends:
-            if not service.streams and now() - max(started, service.last_opened) > QUIET:
+            quiet = not service.streams and now() - max(started, service.last_opened) > QUIET
+            if quiet and not self.api:  # in a cluster, proxies learn late that we are leaving
                 return
             await asyncio.sleep(0.05)
         self.router.queue.close()

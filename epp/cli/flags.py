@@ -73,8 +73,12 @@ class Flags(BaseSettings):
 
     @classmethod
     def _pairs(cls, words: Iterator[str], command: str) -> Iterator[tuple[str, str]]:
+        flags_ended = False
         for word in words:
-            if not word.startswith("-") or word == "-":
+            if word == "--" and not flags_ended:
+                flags_ended = True
+                continue
+            if flags_ended or not word.startswith("-") or word == "-":
                 if not cls.arguments_field:
                     raise UsageError(f"unexpected argument {word}; see {command} --help")
                 yield cls.arguments_field, word

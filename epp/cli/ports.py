@@ -1,6 +1,7 @@
 """Opens the picker's ports, and says which flag to change when one is taken."""
 
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -47,12 +48,14 @@ async def serving_grpc(
 
 
 @asynccontextmanager
-async def serving_http(app: web.Application, address: str, port: int) -> AsyncIterator[int]:
+async def serving_http(
+    app: web.Application, address: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[int]:
     listener = _socket(address, port, "--metrics-port")
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener).start()
+        await web.SockSite(runner, listener, ssl_context=tls).start()
         yield listener.getsockname()[1]
     finally:
         await runner.cleanup()

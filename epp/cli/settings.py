@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from epp.api import Duration
 from epp.api.params import Quantity
 from epp.extproc.options import MAX_BODY_BYTES
+from epp.kube.objects import POOL_GROUP
 
 from .flags import Port, flag
 from .old_flags import OldFlags
@@ -36,6 +37,12 @@ class Settings(OldFlags):
     """The InferencePool to serve. With --endpoints or file-discovery, only a label."""
     pool_namespace: str = Field(default_factory=lambda: os.environ.get("NAMESPACE") or "default")
     """The pool's namespace. The default is the variable NAMESPACE, if set."""
+    pool_group: str = POOL_GROUP
+    """The group that objectives and rewrites must give in their poolRef."""
+    endpoint_selector: str = ""
+    """Serve the pods that this label selector matches, with no InferencePool."""
+    endpoint_target_ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=list)
+    """The ports of each of those pods, as PORT,..."""
     config_file: Path | None = None
     """An EndpointPickerConfig. Without one, the default policy applies."""
     config_text: str = ""
@@ -45,6 +52,8 @@ class Settings(OldFlags):
 
     bind_address: str = ""
     """The address that all ports listen on. The default is every interface."""
+    grpc_bind_address: str = ""
+    """Another address for the ext_proc port alone, such as 127.0.0.1 beside Envoy."""
     grpc_port: Port = 9002
     """The ext_proc port."""
     grpc_health_port: Port = 9003
@@ -55,6 +64,16 @@ class Settings(OldFlags):
     """Use TLS on the ext_proc port."""
     cert_path: Path | None = None
     """A directory with tls.crt and tls.key. Without it, the certificate is self-signed."""
+    enable_cert_reload: bool = False
+    """Take a new certificate when the files in --cert-path change."""
+    metrics_endpoint_auth: bool = True
+    """In Kubernetes mode, require a token that may get the path on the metrics port."""
+    metrics_cert_dir: Path | None = None
+    """Serve metrics over HTTPS, with this directory's tls.crt and tls.key, which are reloaded."""
+    metrics_client_ca_file: Path | None = None
+    """With --metrics-cert-dir, require client certificates from these authorities."""
+    ha_enable_leader_election: bool = False
+    """In Kubernetes mode, be ready only while holding the pool's Lease."""
     grpc_max_recv_msg_size: Quantity | None = None
     """The largest ext_proc message to accept. The default is 16Mi above --max-body-size."""
     grpc_max_send_msg_size: Quantity | None = None
@@ -97,8 +116,22 @@ class Settings(OldFlags):
             raise ValueError("give --config-file or --config-text, not both")
         return self
 
+    @model_validator(mode="after")
+    def _client_certificates_need_tls(self) -> Self:
+        if self.metrics_client_ca_file and not self.metrics_cert_dir:
+            raise ValueError("--metrics-client-ca-file needs --metrics-cert-dir")
+        return self
+
+    @property
+    def pool_label(self) -> str:
+        """What the pool is called. With a selector, that is the picker's own Deployment."""
+        pod = os.environ.get("POD_NAME", "") if self.endpoint_selector else ""
+        return self.pool_name or pod.rsplit("-", 2)[0] or "epp"
+
     def warnings(self) -> list[str]:
         found = super().warnings()
+        if self.endpoint_target_ports and not self.endpoint_selector:
+            found.append("--endpoint-target-ports has no effect without --endpoint-selector")
         for word in self.stray_arguments:
             found.append(f"the argument {word} is ignored; a boolean is written --flag=false")
         if self.refresh_metrics_interval < 0.05:
@@ -107,6 +140,8 @@ class Settings(OldFlags):
             found.append(
                 f"in lean mode, bodies over {flag('grpc_max_recv_msg_size')} are not routed"
             )
+        if self.enable_cert_reload and not self.cert_path:
+            found.append(f"{flag('enable_cert_reload')} has no effect without --cert-path")
         if self.cert_path and not self.secure_serving:
             found.append(f"{flag('cert_path')} has no effect with --secure-serving=false")
         return found

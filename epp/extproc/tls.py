@@ -5,6 +5,7 @@ from pathlib import Path
 
 import grpc
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -20,13 +21,16 @@ def credentials(directory: Path | None) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([read_pair(directory) if directory else self_signed()])
 
 
-def read_pair(directory: Path) -> Pair:
+def read_pair(directory: Path, known: Pair | None = None) -> Pair:
+    """Checked, unless it is the `known` one: checking an RSA key takes tens of milliseconds."""
     try:
         key, chain = (directory / "tls.key").read_bytes(), (directory / "tls.crt").read_bytes()
+        if (key, chain) == known:
+            return key, chain
         public = serialization.load_pem_private_key(key, None).public_key()
         if public != x509.load_pem_x509_certificates(chain)[0].public_key():
             raise ValueError("the key is not the certificate's")
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
         message = f"needs a matching tls.crt and unencrypted tls.key, in PEM: {error}"
         raise ConfigError([Problem(str(directory), 0, "", message)]) from None
     return key, chain

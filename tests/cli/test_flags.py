@@ -5,15 +5,18 @@ import sys
 import pytest
 
 from epp.cli.app import running
+from epp.cli.demo import DemoFlags
+from epp.cli.envoy_config import EnvoyConfigFlags
 from epp.cli.flags import UsageError
 from epp.cli.settings import Settings
+from epp.cli.up import UpSettings
 from tests.support.plugins import config_text
 
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("EPP_") or name == "NAMESPACE":
+        if name.startswith("EPP_") or name in ("NAMESPACE", "OTEL_TRACES_EXPORTER"):
             monkeypatch.delenv(name)
 
 
@@ -29,6 +32,8 @@ def clean_environment(monkeypatch):
         ("--pool-name=a=b", "pool_name", "a=b"),
         ("--grpc-port 1 --grpc-port=2", "grpc_port", 2),
         ("--config-file=a --config-file=", "config_file", None),
+        ("--v 3 --", "v", 3),
+        ("--v 3 -- --v=5", "v", 3),
         ("-v4", "v", 4),
         ("-v=5", "v", 5),
         ("--refresh-metrics-interval 250ms", "refresh_metrics_interval", 0.25),
@@ -58,6 +63,29 @@ def test_variables_apply_and_flags_override_them(monkeypatch):
     assert (found.endpoints, found.secure_serving) == (["c:3"], True)
 
 
+@pytest.mark.parametrize("command", [Settings, UpSettings, DemoFlags, EnvoyConfigFlags])
+def test_the_variables_of_services_are_not_settings(command, monkeypatch):
+    before = command.parse([])
+    ports = [name for name in command.model_fields if name.endswith("_port")]
+    for service in ["EPP", *(f"EPP_{name.removesuffix('_port').upper()}" for name in ports)]:
+        for suffix, value in {
+            "PORT": "tcp://127.0.0.1:9002",
+            "PORT_9002_TCP": "tcp://127.0.0.1:9002",
+            "PORT_9002_TCP_PORT": "9002",
+            "SERVICE_HOST": "127.0.0.1",
+            "SERVICE_PORT": "9002",
+            "SERVICE_PORT_GRPC": "9002",
+        }.items():
+            monkeypatch.setenv(f"{service}_{suffix}", value)
+    assert command.parse([]) == before
+
+
+def test_tracing_warns_only_where_traces_are_expected(monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    assert Settings.parse(["--tracing=false"]).warnings() == []
+    assert "no traces are made" in Settings.parse(["--tracing=true"]).warnings()[0]
+
+
 def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
     monkeypatch.setenv("EPP_GRPC_PORT", "high")
     with pytest.raises(UsageError) as caught:
@@ -75,6 +103,7 @@ def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
         ("--drain-timeout=-1s", "such as 50ms"),
         ("--endpoints=host", "is not HOST:PORT"),
         ("--endpoints=host:99999", "is not HOST:PORT"),
+        ("--metrics-client-ca-file=a", "needs --metrics-cert-dir"),
         ("--config-file=a --config-text=b", "not both"),
     ],
 )
@@ -87,6 +116,7 @@ def test_bad_flag(line, message):
     ("line", "warning"),
     [
         ("--secure-serving false", "a boolean is written --flag=false"),
+        ("--enable-cert-reload --tracing", "no effect without --cert-path"),
         ("--enable-pprof", "--enable-pprof has no effect"),
         ("--refresh-metrics-interval=1ms", "raised to 50ms"),
         ("--cert-path=x --secure-serving=false", "--cert-path has no effect"),

@@ -3,9 +3,12 @@
 import asyncio
 import json
 
+import grpc
 from aiohttp import web
 
-from tests.support.backend import fixed, held, vllm_page
+from epp.extproc.server import SERVICE
+from epp.extproc.tls import self_signed
+from tests.support.backend import fixed, held, streamed, vllm_page
 from tests.support.plugins import config_text, entry
 from tests.support.waiting import until
 
@@ -105,3 +108,51 @@ async def test_a_catch_all_rule_gives_a_model_to_a_body_without_one(either_stack
     assert json.loads(backend.seen[1].body)["priority"] == 10
     name = "llm_d_epp_model_rewrite_decisions_total"
     assert await stack.picker.metric(name, model_rewrite_name="all", target_model="served") == 2
+
+
+async def test_sigterm_serves_the_running_the_queued_and_the_late(either_stack):
+    stack, release = either_stack, asyncio.Event()
+    key, certificate = self_signed()
+    (stack.directory / "tls.key").write_bytes(key)
+    (stack.directory / "tls.crt").write_bytes(certificate)
+    flags = "--drain-timeout=4s", f"--cert-path={stack.directory}", "--enable-cert-reload"
+    backend = await start_with_one_slot(stack, *flags)
+    picker = stack.picker
+    backend.handler = streamed(b"data: 1\n\n", release, b"data: 2\n\n")
+    running = stack.launch()
+    await until(lambda: backend.seen)
+    queued = stack.launch()
+    await picker.reaches(QUEUED, 1)
+    trust, name = grpc.ssl_channel_credentials(certificate), ("grpc.default_authority", "localhost")
+    channel = await stack.enter_async_context(
+        grpc.aio.secure_channel(f"127.0.0.1:{picker.grpc_port}", trust, [name])
+    )
+    idle = channel.stream_stream(f"/{SERVICE}/Process")()
+    await picker.reaches("llm_d_epp_extproc_streams_inflight", 3)
+
+    picker.process.terminate()
+    await until(lambda: "draining" in picker.log)
+    assert not await picker.serving("readiness")
+    assert await picker.serving("liveness")
+    late = stack.launch()
+    await picker.reaches(QUEUED, 2)
+    release.set()
+    for reply in await asyncio.gather(running, queued, late):
+        assert (reply.status, reply.body) == (200, b"data: 1\n\ndata: 2\n\n")
+    assert all("x-gateway-destination-endpoint" in seen.headers for seen in backend.seen)
+    assert await picker.exited() == 0  # the idle stream does not hold it up
+    assert await idle.code() == grpc.StatusCode.OK
+
+
+async def test_a_drain_has_a_deadline_and_refuses_what_still_waits(either_stack):
+    stack = either_stack
+    backend = await start_with_one_slot(stack, "--drain-timeout=200ms", "--shutdown-timeout=1s")
+    backend.handler = streamed(b"data: 1\n\n", asyncio.Event())
+    stack.launch().add_done_callback(lambda task: task.cancelled() or task.exception())
+    await until(lambda: backend.seen)
+    queued = stack.launch()
+    await stack.picker.reaches(QUEUED, 1)
+    stack.picker.process.terminate()
+    reply = await queued
+    assert (reply.status, reply.headers[REASON]) == (503, "rejected-shutting-down")
+    assert await stack.picker.exited() == 0

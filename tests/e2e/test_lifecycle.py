@@ -137,3 +137,12 @@ async def test_a_signal_ends_a_start_that_waits_for_discovery(stack):
     await until(lambda: "looking" in picker.log)
     picker.process.terminate()
     assert await picker.exited() == 0
+
+
+async def test_flags_for_a_cluster_get_a_warning_outside_one(stack):
+    endpoints = f"--endpoints={(await stack.add_backend()).address}"
+    flags = "--ha-enable-leader-election", "--metrics-endpoint-auth"
+    picker = await stack.start_picker(endpoints, *flags)
+    assert all(f"{flag} has no effect" in picker.log for flag in flags)
+    assert await picker.serving("inference-extension")
+    assert (await picker.get("/metrics")).status == 200

@@ -50,6 +50,7 @@ DISCOVERY_RULES = [
     rule([POOL_GROUP], ["inferencepools"]),
     rule([NEW_GROUP, OLD_GROUP], ["inferenceobjectives", "inferencemodelrewrites"]),
 ]
+LEASES = rule(["coordination.k8s.io"], ["leases"], ["get", "create", "update"])
 
 
 def manifest(api_version, kind, name, **fields):
