@@ -33,7 +33,7 @@ PAGES = {
 }
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 METRIC = r"\b(?:llm_d|inference_(?:objective|pool|extension))_\w+"
-OTHER_PROGRAMS_FLAGS = {"--config-path", "--enable-metrics", "--metrics"}
+OTHER_PROGRAMS_FLAGS = {"--config-path", "--enable-metrics", "--metrics", "--set"}
 
 
 def blocks(page, language):

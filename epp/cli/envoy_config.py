@@ -11,6 +11,7 @@ from pydantic import AfterValidator
 
 from epp.api.params import Quantity
 from epp.envoy.bootstrap import Bootstrap
+from epp.envoy.hosts import write_hosts
 
 from .flags import Flags, Port, UsageError
 
@@ -66,6 +67,8 @@ class EnvoyConfigFlags(Flags):
     """A larger request body gets 413. Give the picker the same."""
     eds_file: Path = Path("eds.yaml")
     """The file in which the picker lists its endpoints for Envoy."""
+    output: Path | None = None
+    """Write the bootstrap to this file, and create --eds-file with no hosts if it is missing."""
 
 
 def main(argv: list[str]) -> int:
@@ -92,6 +95,24 @@ def main(argv: list[str]) -> int:
     if not flags.secure_serving:
         picker.append("--secure-serving=false")
     mode = "full-duplex" if flags.full_duplex else "lean"
-    print(_HEADER.format(mode=mode, picker=shlex.join(picker), port=flags.port), end="")
-    print(yaml.safe_dump(bootstrap.render(), sort_keys=False), end="")
+    text = _HEADER.format(mode=mode, picker=shlex.join(picker), port=flags.port)
+    text += yaml.safe_dump(bootstrap.render(), sort_keys=False)
+    if flags.output:
+        _write(text, flags.output, eds_file)
+    else:
+        print(text, end="")
     return 0
+
+
+def _write(text: str, output: Path, eds_file: Path) -> None:
+    if output.absolute() == eds_file:
+        raise UsageError("--output and --eds-file name the same file; change one")
+    try:
+        if not eds_file.exists():  # a running picker's list must stay
+            write_hosts(eds_file, [])
+    except OSError as error:
+        raise UsageError(f"--eds-file: cannot write {eds_file}: {error.strerror}") from None
+    try:
+        output.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"--output: cannot write {output}: {error.strerror}") from None

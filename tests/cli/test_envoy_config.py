@@ -34,6 +34,22 @@ def test_envoy_accepts_the_bootstrap(tmp_path, flags, expected):
     assert "deprecated" not in checked.stderr.lower()
 
 
+def test_output_writes_both_files_and_keeps_a_list_of_hosts(tmp_path):
+    assert envoy_config(tmp_path, "--output=envoy.yaml").stdout == ""
+    assert (tmp_path / "envoy.yaml").read_text() == envoy_config(tmp_path).stdout
+    assert '"lb_endpoints": []' in (tmp_path / "eds.yaml").read_text()
+    write_hosts(tmp_path / "eds.yaml", [("127.0.0.1", 8123)])
+    assert envoy_config(tmp_path, "--output=envoy.yaml").returncode == 0
+    assert "8123" in (tmp_path / "eds.yaml").read_text()
+
+
+@pytest.mark.parametrize("wrong", ["--output=no/file", "--eds-file=no/file", "--output=eds.yaml"])
+def test_a_file_that_cannot_be_written_is_named(tmp_path, wrong):
+    result = envoy_config(tmp_path, "--output=envoy.yaml", wrong)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"error: {wrong.partition('=')[0]}")
+
+
 def test_the_defaults_fit_a_picker_with_its_own_defaults(tmp_path):
     printed = envoy_config(tmp_path).stdout
     picker = Settings.parse(["--endpoints=127.0.0.1:8000"], command="epp")

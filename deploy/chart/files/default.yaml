@@ -1,0 +1,1 @@
+../../../epp/config/default.yaml

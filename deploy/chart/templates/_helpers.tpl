@@ -1,0 +1,75 @@
+{{/* Short enough for a Service's name with a suffix. */}}
+{{- define "epp.name" -}}
+{{ ternary .Release.Name (printf "%s-epp" .Release.Name) (contains "epp" .Release.Name) | trunc 55 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Releases in different namespaces must not share a cluster-wide object. */}}
+{{- define "epp.clusterName" -}}
+{{ .Release.Namespace }}:{{ include "epp.name" . }}
+{{- end }}
+
+{{- define "epp.selector" -}}
+app.kubernetes.io/name: epp
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "epp.labels" -}}
+{{ include "epp.selector" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root context, a suffix for the name, and optionally more labels. */}}
+{{- define "epp.metadata" -}}
+{{- $root := first . -}}
+metadata:
+  name: {{ include "epp.name" $root }}{{ index . 1 }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  labels:
+    {{- include "epp.labels" $root | nindent 4 }}
+    {{- range slice . 2 }}{{ with . }}{{ toYaml . | nindent 4 }}{{ end }}{{ end }}
+{{- end }}
+
+{{/* The InferencePool that is served. Empty where a selector names the pods. */}}
+{{- define "epp.pool" -}}
+{{ .Values.pool.existing | default (ternary .Release.Name "" (eq .Values.mode "gateway")) }}
+{{- end }}
+
+{{/* Not empty if only a leader serves. */}}
+{{- define "epp.elects" -}}
+{{ if and (eq .Values.mode "gateway") .Values.gateway.leaderElection (gt (int .Values.replicas) 1) }}true{{ end }}
+{{- end }}
+
+{{- define "epp.config" -}}
+{{- $config := .Values.config | default (.Files.Get "files/default.yaml") -}}
+{{ ternary $config (toYaml $config) (kindIs "string" $config) }}
+{{- end }}
+
+{{- define "epp.image" -}}
+{{- $repository := required "image.repository: name the image that you built from the Dockerfile" .Values.image.repository -}}
+image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "epp.confined" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* Binds the ClusterRole with this suffix to the account with the same. */}}
+{{- define "epp.clusterBinding" -}}
+{{- $root := first . -}}
+{{- $role := print (include "epp.clusterName" $root) (last .) -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role }}
+  labels: {{- include "epp.labels" $root | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $role }}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "epp.name" $root }}{{ last . }}
+    namespace: {{ $root.Release.Namespace | quote }}
+{{- end }}

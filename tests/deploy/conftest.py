@@ -1,0 +1,3 @@
+from tests.kube.conftest import cluster, kube
+
+__all__ = ["cluster", "kube"]
