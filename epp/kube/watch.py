@@ -62,7 +62,7 @@ class Watch(Generic[T]):
         self._keep = keep
         self._selectors = selectors
         self._skipped: dict[str, str] = {}
-        self._refused_since: float | None = None
+        self._refused_since: dict[str, float] = {}
 
     async def run(self) -> None:
         pause = FIRST_PAUSE
@@ -155,7 +155,7 @@ class Watch(Generic[T]):
 
     def _recovered(self, verb: str) -> None:
         self._scope.notices.end(f"{verb} {self.resource}", f"can {verb} {self.resource} now")
-        self._refused_since = None
+        self._refused_since.pop(verb, None)
 
     def _failed(self, verb: str, error: ApiError) -> None:
         scope, status = self._scope, error.status
@@ -165,10 +165,10 @@ class Watch(Generic[T]):
         if status == 410:  # our version is too old, which the next list mends
             return
         if status == 0:
-            self._refused_since = None
+            self._refused_since.clear()
             text = f"{error}; routing on the last known pool, and trying again"
             scope.notices.say("server", text, status, logging.WARNING)
-        elif self._in_doubt(verb):
+        elif self._in_doubt(verb, status):
             log.debug("cannot %s %s: %s", verb, self.resource, error)
         elif status == 401:
             text = "the API server rejects our credentials; check the service account or KUBECONFIG"
@@ -185,9 +185,9 @@ class Watch(Generic[T]):
                 text += "; mend the selector"
             scope.notices.say(f"{verb} {self.resource}", text, status)
 
-    def _in_doubt(self, verb: str) -> bool:
-        """Whether a list that used to work has been refused only briefly."""
-        if verb != "list" or not (self.listed or self.undefined):
+    def _in_doubt(self, verb: str, status: int) -> bool:
+        """Whether this is a brief refusal of the sort that a restart brings."""
+        worked = verb == "list" and (self.listed or self.undefined)
+        if not (worked or status in (429, 503)):
             return False
-        self._refused_since = self._refused_since or time.monotonic()
-        return time.monotonic() - self._refused_since < DOUBT_FOR
+        return time.monotonic() - self._refused_since.setdefault(verb, time.monotonic()) < DOUBT_FOR
