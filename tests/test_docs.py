@@ -15,6 +15,7 @@ from epp.cli.demo import DemoFlags
 from epp.cli.envoy_config import EnvoyConfigFlags
 from epp.cli.flags import flag
 from epp.cli.settings import Settings
+from epp.cli.simulate import SimulateFlags
 from epp.cli.up import UpSettings
 from epp.config.load import DEFAULT_FILE, load_config_text
 from epp.core.builder import build_pipeline
@@ -108,7 +109,7 @@ def test_the_default_policy_is_the_one_shown():
 
 
 def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
-    known = flags_of(Settings, UpSettings, DemoFlags, EnvoyConfigFlags, CheckFlags)
+    known = flags_of(Settings, UpSettings, DemoFlags, EnvoyConfigFlags, CheckFlags, SimulateFlags)
     known |= {"--help", "--version"}
     assert mentions(FLAG) - known - OTHER_PROGRAMS_FLAGS == set()
     assert flags_of(Settings) - mentions(FLAG, "docs/configuration.md") == set()
@@ -116,7 +117,12 @@ def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
 
 async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
     runtime = Runtime()
-    counting = ("prefix-cache-scorer", "inflight-load-producer", "disagg-profile-handler")
+    counting = (
+        "prefix-cache-scorer",
+        "inflight-load-producer",
+        "least-delay-scorer",
+        "disagg-profile-handler",
+    )
     profiles = [{"name": "decode", "plugins": []}]
     router = Router(runtime, pipeline(*counting, runtime=runtime, schedulingProfiles=profiles))
     Scraper(runtime, tick=1)

@@ -72,8 +72,8 @@ class InFlightLoad:
 class LatencyPrediction:
     """How long a request is expected to take on each endpoint, in seconds."""
 
-    ttft: Mapping[Endpoint, float]
-    """The time to its first token. An endpoint with no prediction is absent."""
+    ttft: Callable[[Endpoint], float]
+    """The time to its first token."""
 
 
 TOKENS = Key[Tokens]("tokens", "token-producer")

@@ -38,6 +38,10 @@ class Text(str):
     """Whether it is a `|` block, whose lines are the file's own, from the next one on."""
 
 
+def encoding_of(start: bytes) -> str:
+    return next((name for bom, name in _BOMS if start.startswith(bom)), "utf-8-sig")
+
+
 def read_text(path: Path) -> str:
     """A file's text, in any encoding that an editor marks."""
     try:
@@ -51,9 +55,8 @@ def read_text(path: Path) -> str:
 def decode(raw: bytes, source: str) -> str:
     if len(raw) > MAX_BYTES:
         raise _error(source, 0, "is over the limit of 1 MiB; make it smaller")
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), "utf-8-sig")
     try:
-        return raw.decode(encoding)
+        return raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise _error(source, line, "is not valid Unicode text; save it as UTF-8") from None

@@ -85,6 +85,8 @@ class Response:
     routed_at: float = 0.0
     served: str = ""
     """The address that Envoy says it tried last, if it says. After a failover it differs."""
+    failed_over: bool = False
+    """Whether that is another address than the first."""
     status: int = 0
     """0 until the headers arrive."""
     headers: dict[str, str] = field(default_factory=dict)
@@ -94,5 +96,6 @@ class Response:
     observed: bool = False
     """Whether the body passes through the picker. If not, the fields below stay empty."""
     first_token_at: float | None = None
+    chunks: int = 0
     complete: bool = False
     usage: Usage = field(default_factory=Usage)

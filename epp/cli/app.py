@@ -12,7 +12,6 @@ import uvloop
 
 from epp.admin.health import add_health
 from epp.admin.web import application
-from epp.config.load import DEFAULT_FILE, load_config_file, load_config_text
 from epp.core.builder import build_pipeline
 from epp.core.discovery import Follower
 from epp.core.pipeline import Pipeline
@@ -26,6 +25,7 @@ from epp.kube.access import Authorizer
 from epp.kube.client import Api
 from epp.kube.lease import Election
 
+from . import configuration
 from .certificates import GrpcCertificate, HttpCertificate
 from .eds import HostPublisher
 from .flags import UsageError, flag
@@ -89,11 +89,7 @@ class App:
         self._service = ExtProcService(self.router, options)
 
     def _pipeline(self) -> Pipeline:
-        old_flags = self.settings.plugin_flags()
-        if self.settings.config_text:
-            loaded = load_config_text(self.settings.config_text, "--config-text", None, old_flags)
-        else:
-            loaded = load_config_file(self.settings.config_file or DEFAULT_FILE, old_flags)
+        loaded = configuration.load(self.settings)
         pipeline = build_pipeline(loaded, self.runtime)
         for warning in sorted(loaded.report.warnings):
             log.warning("%s", warning)

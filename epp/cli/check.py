@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -21,9 +20,6 @@ from epp.core.runtime import Runtime
 
 from .effective import effective_yaml
 from .flags import Flags, UsageError
-
-# The flag --json hides a deprecated method of pydantic's, which nothing calls.
-warnings.filterwarnings("ignore", 'Field name "json" in "CheckFlags"')
 
 
 class CheckFlags(Flags):

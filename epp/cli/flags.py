@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import warnings
 from collections.abc import Iterator, Sequence
 from inspect import cleandoc
 from typing import Annotated, Any, ClassVar, Self, get_origin
@@ -13,6 +14,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from epp.api.validation import describe, suggest
 
 from .defaults import format_default
+
+# The flag --json hides a deprecated method of pydantic's, which nothing calls.
+warnings.filterwarnings("ignore", 'Field name "json" in ')
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 # Kubernetes sets EPP_METRICS_PORT=tcp://... in every pod beside a Service called epp-metrics.

@@ -10,7 +10,7 @@ from epp.api.validation import suggest
 
 from .flags import UsageError
 
-COMMANDS = ("check", "demo", "envoy-config", "plugins", "schema", "up")
+COMMANDS = ("check", "demo", "envoy-config", "plugins", "schema", "simulate", "up")
 
 
 def main() -> int:

@@ -23,6 +23,7 @@ class Settings(OldFlags):
       epp demo           try it, with simulated model servers
       epp up             run Envoy and the picker in front of your servers
       epp envoy-config   print a bootstrap for Envoy
+      epp simulate       compare policies on a trace
       epp plugins        list the plugins, or show one's parameters
       epp check          check configs offline, or print them in today's spelling
       epp schema         print a JSON Schema of the config
@@ -93,6 +94,8 @@ class Settings(OldFlags):
     """Put every candidate's total score in the envoy.lb metadata."""
     response_sample_rate: float = Field(default=0.05, ge=0, le=1)
     """In lean mode, the share of responses to observe for token and first-token metrics."""
+    record_trace: Path | None = None
+    """Append the traffic's lengths and salted hashes to this file, for `epp simulate`."""
     refresh_metrics_interval: Duration = 0.05
     """How often to scrape each endpoint. At least 50ms."""
     metrics_staleness_threshold: Duration = 2

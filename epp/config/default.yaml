@@ -2,12 +2,6 @@
 apiVersion: llm-d.ai/v1alpha1
 kind: EndpointPickerConfig
 plugins:
-  - type: queue-scorer
-  - type: kv-cache-utilization-scorer
-  - type: prefix-cache-scorer
-schedulingProfiles:
-  - name: default
-    plugins:
-      - {pluginRef: queue-scorer, weight: 2}
-      - {pluginRef: kv-cache-utilization-scorer, weight: 2}
-      - {pluginRef: prefix-cache-scorer, weight: 3}
+  - type: predicted-latency-producer
+    parameters: {streamingMode: true}
+  - type: least-delay-scorer

@@ -30,6 +30,7 @@ from .runtime import Runtime
 from .steps import Step
 
 DEFAULT_PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser", "passthrough-parser")
+EJECTOR = "endpoint-ejector"
 METRICS_SOURCE = "metrics-data-source"
 METRICS_EXTRACTOR = "core-metrics-extractor"
 
@@ -46,6 +47,8 @@ class _Builder:
         self.telemetry = runtime.telemetry
         self.catalog = Catalog(loaded, runtime)
         self.used: set[str] = set()
+        if all(plugin.type != EJECTOR for plugin in self.config.plugins):
+            self.catalog.default(EJECTOR)
         found = [self.catalog.find(name, Plugin, ()) for name in list(self.catalog.entries)]
         self.declared = [plugin for plugin in found if plugin]
         self.all_built = all(found)

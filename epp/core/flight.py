@@ -211,6 +211,10 @@ class Flight:
         status = sent.get(":status", "")
         response.status = int(status) if status.isdecimal() and len(status) == 3 else 200
         response.headers, response.served, response.observed = sent, canonical(served), observed
+        response.failed_over = response.served not in (
+            "",
+            self.request.target_endpoint.split(",")[0],
+        )
         response.streaming = "text/event-stream" in sent.get("content-type", "").lower()
         if not observed:
             _release(self._prefill_charges)  # a decode server answers once prefill is done
@@ -230,6 +234,7 @@ class Flight:
             self._first_token(response, now)
         self._last_chunk_at = now
         self._size += len(data)
+        response.chunks += 1
         for step in self.pipeline.hooks.chunk:
             step.attempt(self.request, response, data)
 

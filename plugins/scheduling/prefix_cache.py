@@ -1,6 +1,5 @@
 """Routing to where the prompt is cached."""
 
-from math import inf
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat
@@ -106,8 +105,7 @@ class PrefixAffinityFilter(Filter):
         """In seconds. With no data it is the same for any endpoints."""
         if self.params.ttft_source == "latencyPredictor":
             latency = self._latency.get(request)
-            known = latency.ttft if latency else {}
-            return min(known.get(e, inf) for e in endpoints) if known else 0
+            return min(map(latency.ttft, endpoints)) if latency else 0
         load = self._load.get(request)
         tokens = min(load.tokens.get(e, 0) for e in endpoints) if load else 0
         return tokens / self.params.peak_prefill_throughput

@@ -26,14 +26,9 @@ def sources(built):
 
 
 @pytest.mark.parametrize("text", ["", "# nothing yet\n", "---\n"])
-def test_no_config_is_upstreams_default(text):
+def test_an_empty_config_is_the_default_policy(text):
     built = build_pipeline(load_config_text(text, "empty"), Runtime())
-    assert members(built) == {
-        "queue-scorer": 2,
-        "kv-cache-utilization-scorer": 2,
-        "prefix-cache-scorer": 3,
-        "max-score-picker": 1,
-    }
+    assert members(built) == {"least-delay-scorer": 1, "max-score-picker": 1}
 
 
 def test_without_profiles_all_filters_scorers_and_pickers_make_one():

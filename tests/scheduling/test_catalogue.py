@@ -182,9 +182,7 @@ class Predictor(Producer):
         self.output = self.host.writes(LATENCY)
 
     def produce(self, request, endpoints):
-        self.output.set(
-            request, LatencyPrediction({e: 3 if e.name == "a" else 1 for e in endpoints})
-        )
+        self.output.set(request, LatencyPrediction(lambda e: 3 if e.name == "a" else 1))
 
 
 @pytest.mark.parametrize(("penalty", "expected"), [(2000, "a"), (1999, "ab")])

@@ -4,9 +4,18 @@ from .config import OldConfig
 
 _BY_PRODUCER = "prefixMatchInfoProducerName chooses the matches"
 _PREFIX_PLUGIN = {"prefixPluginType": _BY_PRODUCER, "prefixPluginName": _BY_PRODUCER}
+_WHOLE_RESPONSES = "the model learns from whole responses"
+_NO_ENCODER_CACHE = "the model does not use the encoder cache"
 _IGNORED = {
     "active-request-scorer": {"requestTimeout": "a request counts until it ends"},
     "no-hit-lru-scorer": _PREFIX_PLUGIN,
+    "predicted-latency-producer": {
+        "samplingMean": _WHOLE_RESPONSES,
+        "maxDecodeTokenSamplesForPrediction": _WHOLE_RESPONSES,
+        "contextTTL": "a request's state ends with it",
+        "useEncoderCacheFeatures": _NO_ENCODER_CACHE,
+        "encoderCacheMatchInfoProducerName": _NO_ENCODER_CACHE,
+    },
     "disagg-profile-handler": _PREFIX_PLUGIN,
     "inflight-load-producer": {"syncCrossReplicaState": "replicas do not share their counts"},
 }

@@ -13,7 +13,6 @@ HEADER_HANDLERS = ("disagg-headers-handler", "prefill-header-handler")
 SETS_HEADERS = "disagg-profile-handler sets the headers itself"
 
 _PREFIX = "approx-prefix-cache-producer with prefix-cache-scorer"
-_LOAD = "queue-scorer or token-load-scorer"
 # With what comes closest, if anything does.
 _MISSING = {
     "precise-prefix-cache-producer": _PREFIX,
@@ -22,11 +21,7 @@ _MISSING = {
     "mm-embeddings-cache-producer": _PREFIX,
     "mm-embeddings-cache-scorer": _PREFIX,
     "tokenizer": "token-producer, which estimates",
-    "predicted-latency-producer": _LOAD,
-    "predicted-latency-scorer": _LOAD,
-    "latency-scorer": _LOAD,
-    "slo-headroom-tier-filter": "utilization-filter",
-    "latency-slo-admitter": "probabilistic-admitter",
+    "predicted-latency-scorer": "predicted-latency-producer with latency-scorer",
     "topology-affinity-filter": "label-selector-filter",
     "topology-affinity-scorer": "header-label-affinity-scorer",
     "topology-extractor": "",

@@ -1,0 +1,80 @@
+"""Made-up traces. Arrivals are random, about one a second until a rate is chosen."""
+
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from math import log
+from operator import attrgetter
+from random import Random
+
+from .trace import BLOCK_TOKENS, Trace, TraceRequest
+
+# A prompt's length, its output's, and the ids of its whole blocks.
+_Shape = tuple[int, int, list[int]]
+
+
+class _Maker:
+    def __init__(self, seed: int) -> None:
+        self.random = Random(seed)
+        self._ids = count()
+
+    def length(self, median: int) -> int:
+        return max(1, min(8 * median, round(self.random.lognormvariate(log(median), 0.7))))
+
+    def extend(self, blocks: list[int], tokens: int) -> list[int]:
+        return [*blocks, *islice(self._ids, tokens // BLOCK_TOKENS - len(blocks))]
+
+    def independent(self, requests: int, shape: Callable[[], _Shape]) -> Iterator[TraceRequest]:
+        at = 0.0
+        for _ in range(requests):
+            at += self.random.expovariate(1)
+            yield _request(at, *shape())
+
+
+def _request(seconds: float, size: int, output: int, blocks: list[int]) -> TraceRequest:
+    return TraceRequest(seconds * 1000, size, output, tuple(blocks))
+
+
+def multi_turn(requests: int, seed: int) -> Trace:
+    """Chats of 2 to 10 turns under one system prompt; each turn resends the history."""
+    make, trace, start = _Maker(seed), [], 0.0
+    system = make.extend([], 512)
+    while start < requests:
+        start += make.random.expovariate(1 / 6)
+        at, size, blocks = start, 512 + make.length(2000), system
+        for _ in range(make.random.randint(2, 10)):
+            blocks, output = make.extend(blocks, size), make.length(200)
+            trace.append(_request(at, size, output, blocks))
+            size += output + make.length(300)
+            at += 200 + make.random.expovariate(1 / 200)  # some 400 other requests later
+    return sorted(trace, key=attrgetter("timestamp"))[:requests]
+
+
+def shared_prefix(requests: int, seed: int) -> Trace:
+    """200 system prompts of 8,192 tokens, a few of them very popular, and a short question."""
+    make = _Maker(seed)
+    systems = [make.extend([], 8192) for _ in range(200)]
+    popularity = [1 / rank for rank in range(1, len(systems) + 1)]
+
+    def shape() -> _Shape:
+        size = 8192 + make.length(300)
+        return (
+            size,
+            make.length(200),
+            make.extend(make.random.choices(systems, popularity)[0], size),
+        )
+
+    return list(make.independent(requests, shape))
+
+
+def no_sharing(requests: int, seed: int) -> Trace:
+    """Prompts that have nothing in common."""
+    make = _Maker(seed)
+
+    def shape() -> _Shape:
+        size = make.length(3000)
+        return size, make.length(200), make.extend([], size)
+
+    return list(make.independent(requests, shape))
+
+
+WORKLOADS = {"multi-turn": multi_turn, "shared-prefix": shared_prefix, "no-sharing": no_sharing}

@@ -1,0 +1,1 @@
+"""One small online model of latency, and the plugins that route by it."""

@@ -1,0 +1,70 @@
+"""The model's view of one request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import isfinite
+
+from epp.api import Endpoint, Key, Request
+
+from .model import LatencyModel, Server, prefill_work
+
+
+def slo(request: Request, kind: str) -> float:
+    """The seconds that the request's header allows for `ttft` or `tpot`; 0 without one."""
+    try:
+        seconds = float(request.headers.get(f"x-llm-d-slo-{kind}-ms", 0)) / 1000
+    except ValueError:
+        return 0.0
+    return seconds if isfinite(seconds) and seconds > 0 else 0.0
+
+
+@dataclass(slots=True)
+class Forecast:
+    model: LatencyModel
+    now: float
+    size: int
+    matched: Mapping[Endpoint, int]
+    streaming: bool
+    """If not, the whole request's latency takes the first token's place."""
+    predicts: bool
+    role_label: str
+    ttft_slo: float
+    tpot_slo: float
+
+    def server(self, endpoint: Endpoint) -> Server:
+        return self.model.servers.get(endpoint) or Server()
+
+    def work(self, endpoint: Endpoint) -> float:
+        return prefill_work(self.size, self.matched.get(endpoint, 0))
+
+    def prefill_seconds(self, endpoint: Endpoint) -> float:
+        """Its wait for other prompts, and then its own."""
+        server = self.server(endpoint)
+        rate = self.model.rate * server.pace
+        return server.wait(rate, self.now) + rate * self.work(endpoint)
+
+    def ttft(self, endpoint: Endpoint) -> float:
+        first_token = self.model.first_token.base + self.prefill_seconds(endpoint)
+        if self.streaming or self._only_prefills(endpoint):
+            return first_token
+        server = self.server(endpoint)
+        return first_token + server.pace * self.model.decode.at(server.context + self.size)
+
+    def tpot(self, endpoint: Endpoint) -> float:
+        server = self.server(endpoint)
+        return server.pace * self.model.token_gap.at(server.context + self.size)
+
+    def headroom(self, endpoint: Endpoint) -> tuple[float, float]:
+        """How far under each SLO the prediction is. It is 0 for TPOT where that plays no part."""
+        decodes = self.streaming and not self._only_prefills(endpoint)
+        tpot = self.tpot_slo - self.tpot(endpoint) if decodes else 0.0
+        return self.ttft_slo - self.ttft(endpoint), tpot
+
+    def meets_slos(self, endpoint: Endpoint) -> bool:
+        return min(self.headroom(endpoint)) >= 0
+
+    def _only_prefills(self, endpoint: Endpoint) -> bool:
+        return endpoint.labels.get(self.role_label) == "prefill"
+
+
+FORECAST = Key[Forecast]("latency forecast", "predicted-latency-producer")

@@ -1,0 +1,42 @@
+"""The default policy's scorer. docs/routing.md explains the rule and how it was tuned."""
+
+from epp.api import Endpoints, Request, Scorer
+
+from .model import Server, prefill_work
+from .reader import ForecastReader
+
+OWN_PREFILL = 0.5
+OWN_WAIT = 16.0
+DISCARD = 8.0
+DISCARD_WHEN_IDLE = 8.0
+CONTEXT = 4.0
+_UNKNOWN = Server()
+
+
+class LeastDelayScorer(ForecastReader, Scorer):
+    """Prefer the endpoint where the request would wait least, and delay others least."""
+
+    def score(self, request: Request, endpoints: Endpoints) -> list[float]:
+        forecast = self.forecast.get(request)
+        if forecast is None:
+            return [1 / (1 + e.in_flight) for e in endpoints]
+        model, size, now = forecast.model, forecast.size, forecast.now
+        rate, servers, typical_size = model.rate, model.servers, model.typical_size or size
+        hits = [forecast.matched.get(e, 0) for e in endpoints]
+        best = max(hits)
+        work = {hit: prefill_work(size, hit) for hit in set(hits)}
+        costs = []
+        for e, hit in zip(endpoints, hits, strict=True):
+            server, requests, gauges = servers.get(e, _UNKNOWN), e.in_flight, e.metrics
+            context: float = server.context
+            # What the engine holds beyond our own count came from elsewhere.
+            if (others := gauges.waiting + gauges.running - requests) > 0:
+                requests, context = requests + round(others), context + others * typical_size
+            # In units of work at the pool's usual speed.
+            cost = server.pace * ((requests + OWN_PREFILL) * work[hit] + CONTEXT * context)
+            cost += DISCARD * (requests + DISCARD_WHEN_IDLE) * (best - hit)
+            if server.waiting:
+                cost += (requests + OWN_WAIT) * server.wait(rate * server.pace, now) / rate
+            costs.append(cost)
+        least = min(costs)
+        return [least / cost for cost in costs]

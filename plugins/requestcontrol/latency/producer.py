@@ -1,0 +1,173 @@
+import asyncio
+from dataclasses import dataclass
+
+from pydantic import PositiveFloat
+
+from epp.api import (
+    LATENCY,
+    PREFIX_MATCH,
+    TOKENS,
+    Endpoint,
+    Endpoints,
+    LatencyPrediction,
+    Params,
+    Producer,
+    Request,
+    Response,
+    Slot,
+)
+
+from .forecast import FORECAST, Forecast, slo
+from .metrics import LatencyMetrics
+from .model import LatencyModel, Server
+
+
+class LatencyParams(Params):
+    streaming_mode: bool = False
+    """Predict the first token and the gap between tokens. If off, the whole request's latency."""
+    slo_buffer_factor: PositiveFloat = 1
+    """What the SLO headers are multiplied by."""
+    endpoint_role_label: str = ""
+    """A label whose value `prefill` marks endpoints that do not decode."""
+    predict_in_produce: bool = True
+    """If off, the model only learns, and the SLO plugins go without predictions."""
+    prefix_match_info_producer_name: str = ""
+    """The producer of prefix matches. The default is approx-prefix-cache-producer."""
+
+
+@dataclass(slots=True)
+class _Job:
+    decoder: Server
+    size: int
+    prefiller: Server
+    work: float
+    work_until_first_token: float
+    context: int
+    first_token_seconds: float
+    ttft: float
+    tpot: float
+    queued: bool = True
+    overdue: bool = False
+    timer: asyncio.TimerHandle | None = None
+
+
+class PredictedLatencyProducer(Producer):
+    """Predict each endpoint's latency from the prefix match and the load, learning as it goes."""
+
+    params: LatencyParams
+
+    def setup(self) -> None:
+        host = self.host
+        self._tokens = host.reads(TOKENS)
+        self._match = host.reads(PREFIX_MATCH, self.params.prefix_match_info_producer_name)
+        self._forecast = host.writes(FORECAST)
+        self._prediction = host.writes(LATENCY)
+        self._job = Slot[_Job]()
+        self._model = host.keep(LatencyModel)
+        self._metrics = LatencyMetrics(self)
+
+    def produce(self, request: Request, endpoints: Endpoints) -> None:
+        tokens, match, params = self._tokens.get(request), self._match.get(request), self.params
+        forecast = Forecast(
+            self._model,
+            self.host.now(),
+            max(tokens.count if tokens else 0, match.total if match else 0),
+            match.matched if match else {},
+            params.streaming_mode,
+            params.predict_in_produce,
+            params.endpoint_role_label,
+            slo(request, "ttft") * params.slo_buffer_factor,
+            slo(request, "tpot") * params.slo_buffer_factor,
+        )
+        self._forecast.set(request, forecast)
+        if params.predict_in_produce:
+            self._prediction.set(request, LatencyPrediction(forecast.ttft))
+
+    def on_routed(self, request: Request, response: Response) -> None:
+        forecast, model = self._forecast.get(request), self._model
+        if forecast is None:
+            return
+        decoder = response.endpoint
+        prefiller = request.picks.get("prefill", [decoder])[0]
+        seconds = forecast.prefill_seconds(prefiller)
+        job = _Job(
+            forecast.server(decoder),
+            forecast.size,
+            forecast.server(prefiller),
+            forecast.work(prefiller),
+            seconds / (model.rate * forecast.server(prefiller).pace),
+            forecast.server(decoder).context + forecast.size,
+            model.first_token.base + seconds,
+            forecast.ttft(decoder) + seconds - forecast.prefill_seconds(decoder),
+            forecast.tpot(decoder),
+        )
+        self._job.set(request, job)
+        job.prefiller.enqueue(job.work, response.routed_at)
+        job.decoder.context += job.size
+        model.typical_size += (job.size - model.typical_size) / 20
+        job.timer = asyncio.get_running_loop().call_later(
+            seconds, self._due, job, request, response
+        )
+
+    def _due(self, job: _Job, request: Request, response: Response) -> None:
+        """Its prefill should be over. Believe that, unless a first token is going to tell us."""
+        job.overdue = True
+        will_tell = response.streaming and response.observed if response.status else request.stream
+        if not will_tell:
+            self._dequeue(job)
+
+    def on_response(self, request: Request, response: Response) -> None:
+        job = self._job.get(request)
+        if job and job.overdue:
+            self._due(job, request, response)
+
+    def on_first_token(self, request: Request, response: Response) -> None:
+        job = self._job.get(request)
+        if job is None:
+            return
+        self._dequeue(job)
+        if response.streaming and _went_well(request, response):
+            seconds = self.host.now() - response.routed_at
+            self._model.learn_first_token(job.prefiller, job.work_until_first_token, seconds)
+            job.first_token_seconds = seconds
+            self._metrics.pace(response.endpoint, job.decoder.pace)
+            if self.params.streaming_mode:
+                self._metrics.outcome(request, "ttft", job.ttft, seconds)
+
+    def on_done(self, request: Request, response: Response) -> None:
+        job = self._job.pop(request)
+        if job is None:
+            return
+        self._dequeue(job)
+        job.decoder.context -= job.size
+        if not _went_well(request, response) or (response.observed and not response.complete):
+            return
+        seconds = self.host.now() - response.routed_at
+        decoding = max(0.0, seconds - job.first_token_seconds)
+        self._model.decode.learn(job.context, decoding / job.decoder.pace)
+        if not self.params.streaming_mode:
+            self._metrics.outcome(request, "ttft", job.ttft, seconds)
+        later_tokens = (response.usage.output_tokens or response.chunks) - 1
+        if response.streaming and later_tokens > 0:
+            self._model.token_gap.learn(job.context, decoding / later_tokens / job.decoder.pace)
+            if self.params.streaming_mode:
+                self._metrics.outcome(request, "tpot", job.tpot, decoding / later_tokens)
+
+    def _dequeue(self, job: _Job) -> None:
+        if job.queued:
+            job.queued = False
+            job.prefiller.dequeue(job.work, self.host.now())
+        if job.timer:
+            job.timer.cancel()
+
+    def on_endpoint_added(self, endpoint: Endpoint) -> None:
+        self._model.servers.setdefault(endpoint, Server())
+
+    def on_endpoint_removed(self, endpoint: Endpoint) -> None:
+        self._model.servers.pop(endpoint, None)
+        self._metrics.forget(endpoint)
+
+
+def _went_well(request: Request, response: Response) -> bool:
+    """A quick error, or an answer from another host, says nothing of this endpoint's speed."""
+    return response.status == 200 and not response.failed_over
