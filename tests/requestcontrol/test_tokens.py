@@ -90,3 +90,15 @@ def test_video_sizes(video, headers, expected):
 def test_media_cannot_expand_without_limit():
     found = tokens([VIDEO] * 100, headers={"x-llm-d-video-duration-seconds": "1e300"})
     assert MAX_MEDIA_TOKENS <= found.count <= MAX_MEDIA_TOKENS + 100
+
+
+def test_audio_by_its_length():
+    linked, inline = Media("audio", "https://sounds.example/a"), Media("audio", "a" * 64_000)
+    assert tokens([linked], audio={}).count == 250
+    assert tokens([inline], audio={"dynamic": {"fixedOverheadTokens": 2}}).count == 77
+    assert tokens([linked], audio={"mode": "static", "static": {"staticToken": 9}}).count == 9
+    stated = {"x-llm-d-audio-duration-seconds": "1e20"}
+    assert tokens([inline], headers=stated, audio={"maxAudioTokens": 40}).count == 40
+    header = b"RIFF\0\0\0\0WAVEfmt " + struct.pack("<IHHII", 16, 1, 1, 8000, 8000)
+    wav = "data:audio/wav;base64," + base64.b64encode(header + bytes(16_000)).decode()
+    assert tokens([Media("audio", wav)], audio={}).count == 50

@@ -1,6 +1,7 @@
-"""How many tokens an image or a video counts for."""
+"""How many tokens an image, a video or a sound counts for."""
 
 import re
+from base64 import b64decode
 from collections.abc import Mapping
 from typing import Literal
 
@@ -128,11 +129,63 @@ class Video(Params):
         return min(tokens, self.max_video_tokens or tokens)
 
 
+class DynamicAudio(Params):
+    tokens_per_second: PositiveFloat = 25
+    """Tokens to a second of sound."""
+    fixed_overhead_tokens: NonNegativeInt = 0
+    """Tokens added to each clip."""
+    bytes_per_second: PositiveInt = 16_000
+    """The data rate of an inline clip that is not a WAV file."""
+
+
+class StaticAudio(Params):
+    static_token: PositiveInt = 1
+    """Tokens to a clip."""
+
+
+class Audio(Params):
+    mode: Literal["dynamic", "static"] = "dynamic"
+    """Whether a clip's tokens follow its length or are a constant."""
+    default_duration: PositiveFloat = 10
+    """The seconds in a clip given by URL, with no x-llm-d-audio-duration-seconds header."""
+    max_audio_tokens: NonNegativeInt = 0
+    """The most tokens in a clip. 0 is no limit."""
+    dynamic: DynamicAudio = DynamicAudio()
+    """For the dynamic mode."""
+    static: StaticAudio = StaticAudio()
+    """For the static mode."""
+
+    def tokens(self, source: str, headers: Mapping[str, str]) -> float:
+        if self.mode == "static":
+            return self.static.static_token
+        stated = _positive(headers.get("x-llm-d-audio-duration-seconds", ""))
+        seconds = stated or self._seconds(source)
+        tokens = seconds * self.dynamic.tokens_per_second + self.dynamic.fixed_overhead_tokens
+        return min(tokens, self.max_audio_tokens or tokens)
+
+    def _seconds(self, source: str) -> float:
+        if "://" in source[:16]:
+            return self.default_duration
+        start = source.find(",", 0, 256) + 1  # past a data URL's type
+        rate = _wav_bytes_per_second(source[start : start + 44]) or self.dynamic.bytes_per_second
+        return (len(source) - start) * 3 / 4 / rate
+
+
 class Estimate(Params):
     image: Image = Image()
     """Tokens for an image."""
     video: Video = Video()
     """Tokens for a video: frames times tokens per frame."""
+    audio: Audio | None = None
+    """Tokens for a sound, by its length. Without this, four characters of its data are a token."""
+
+
+def _wav_bytes_per_second(encoded: str) -> int:
+    try:
+        head = b64decode(encoded)
+    except ValueError:
+        return 0
+    return int.from_bytes(head[28:32], "little") if head[8:16] == b"WAVEfmt " else 0
 
 
 def _positive(header: str) -> float:

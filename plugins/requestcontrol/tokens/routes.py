@@ -1,0 +1,117 @@
+"""What to send to an engine's render and tokenize routes, and how to read their answers."""
+
+import struct
+from typing import Annotated
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from epp.api import Media, Request, Tokens
+
+TOKEN_MASK = 0xFFFFFFFF
+_RENDERED = ("chat/completions", "completions", "messages", "responses")
+# These say how to deliver a generation. All else is passed on, since it may decide the tokens.
+_LEFT_OUT = ("stream", "stream_options", "kv_transfer_params")
+_MAX_BATCH = 16  # vLLM's /tokenize takes one prompt a call
+
+_Ids = Annotated[list[int], msgspec.Meta(min_length=1)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class NoTokens(Exception):
+    """The engine gave no tokens. The reason is a metric's label."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class _Span(msgspec.Struct):
+    offset: _Count
+    length: _Count
+
+
+class _Features(msgspec.Struct):
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[_Span]]
+
+
+class _Rendered(msgspec.Struct):
+    token_ids: _Ids
+    features: _Features | None = None
+
+
+class _Tokenized(msgspec.Struct):
+    tokens: _Ids
+
+
+_BODY = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_RENDER_REPLY = msgspec.json.Decoder(_Rendered | list[_Rendered])
+_TOKENIZE_REPLY = msgspec.json.Decoder(_Tokenized)
+
+
+class Question:
+    """One request, as each route wants it."""
+
+    def __init__(self, request: Request) -> None:
+        self._prompts = request.prompts
+        self._api = next((a for a in (*_RENDERED, "generate") if request.path.endswith(a)), "")
+        self.render_path = f"/v1/{self._api}/render" if self._api in _RENDERED else ""
+        self.has_media = any(isinstance(part, Media) for p in request.prompts for part in p)
+        try:
+            self._fields = _BODY.decode(request.body)
+        except (ValueError, RecursionError):
+            raise NoTokens("unsupported") from None
+        for key in _LEFT_OUT:
+            self._fields.pop(key, None)
+
+    def body(self, model: str, **fields: str) -> bytes:
+        named = {"model": model} if model else {}
+        try:
+            return msgspec.json.encode({**self._fields, **named, **fields})
+        except UnicodeEncodeError:
+            raise NoTokens("unsupported") from None
+
+    def tokenize_bodies(self, model: str) -> list[bytes]:
+        """One for each prompt, or none if /tokenize would not give what the engine computes on."""
+        if self.has_media or "truncate_prompt_tokens" in self._fields:
+            return []
+        if self._api == "chat/completions":
+            return [self.body(model)]
+        if self._api not in ("completions", "generate") or len(self._prompts) > _MAX_BATCH:
+            return []
+        texts = [p[0] for p in self._prompts if len(p) == 1 and isinstance(p[0], str)]
+        if len(texts) < len(self._prompts):
+            return []
+        return [self.body(model, prompt=text) for text in texts]
+
+    def read_rendered(self, reply: bytearray) -> Tokens:
+        decoded = _RENDER_REPLY.decode(reply)
+        prompts = decoded if isinstance(decoded, list) else [decoded]
+        if len(prompts) != len(self._prompts):
+            raise NoTokens("bad_reply")
+        if self.has_media and not any(prompt.features for prompt in prompts):
+            raise NoTokens("unsupported")
+        return Tokens([_with_media_marked(prompt) for prompt in prompts], not self.has_media)
+
+
+def read_tokenized(reply: bytearray) -> bytes:
+    return pack(_TOKENIZE_REPLY.decode(reply).tokens)
+
+
+def _with_media_marked(prompt: _Rendered) -> bytes:
+    """All images have the same placeholder ids, so each run is replaced by its content's hash."""
+    ids, features = prompt.token_ids, prompt.features or _Features({}, {})
+    for kind, spans in features.mm_placeholders.items():
+        for span, digest in zip(spans, features.mm_hashes.get(kind, []), strict=True):
+            run = slice(span.offset, span.offset + span.length)
+            ids[run] = [xxh3_64_intdigest(digest.encode()) & TOKEN_MASK] * len(ids[run])
+    return pack(ids)
+
+
+def pack(ids: list[int]) -> bytes:
+    layout = struct.Struct(f"<{len(ids)}I")
+    try:
+        return layout.pack(*ids)
+    except struct.error:  # refusing an id that is out of range is the engine's job
+        return layout.pack(*[token & TOKEN_MASK for token in ids])

@@ -1,0 +1,249 @@
+"""token-producer asking engines for tokens."""
+
+import asyncio
+import json
+import struct
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from epp.api import ConfigError, Endpoint, Request
+from epp.config.load import load_config_text
+from epp.core.flight import Flight
+from epp_plugins.requestcontrol.tokens import engines
+from tests.support.backend import Backend, fixed, held
+from tests.support.flights import Rig
+from tests.support.plugins import config_text, entry, make, pipeline
+from tests.support.stack import CHAT, Stack, chat
+from tests.support.waiting import until
+
+CAPTURES = Path(__file__).parents[3] / "shared/captures/vllm"
+RENDER, COMPLETIONS = f"{CHAT}/render", "/v1/completions"
+IDS = [7, 8, 70000]
+RENDERS = {RENDER: {"token_ids": IDS, "features": None}}
+TOKENIZES = {"/tokenize": {"count": 3, "tokens": IDS}}
+
+
+def routes(replies, otherwise=403):
+    async def handle(request):
+        reply = replies.get(request.path)
+        return web.json_response(reply, status=200 if reply else otherwise)
+
+    return handle
+
+
+def ids(tokens):
+    return [list(struct.unpack(f"<{len(p) // 4}I", p)) for p in tokens.prompts]
+
+
+class Fleet(AsyncExitStack):
+    async def server(self, handler):
+        backend = await Backend().start()
+        self.push_async_callback(backend.stop)
+        backend.handler = handler
+        return backend
+
+    def start(self, *pool, **parameters):
+        self.rig = Rig(
+            entry("token-producer", **(parameters or {"vllm": {}})),
+            "queue-scorer",
+            endpoints=[Endpoint(f"e{b.port}", b.host, b.port) for b in pool],
+        )
+        self.push_async_callback(self.rig.router.close)
+
+    async def tokens(self, body=None, path=CHAT, headers=None):
+        router = self.rig.router
+        request = Request(headers or {}, json.dumps(body or chat()).encode(), path=path)
+        Flight(router, request)._read()
+        await router.pipeline.produce(request, self.rig.endpoints)
+        assert not self.rig.counts("plugin_errors_total")
+        return router.pipeline.plugins["token-producer"]._tokens.get(request)
+
+    @property
+    def results(self):
+        return {labels[1]: n for labels, n in self.rig.counts("tokenizations_total").items()}
+
+
+@pytest.fixture
+async def fleet():
+    async with Fleet() as made:
+        yield made
+
+
+def test_only_asking_an_engine_awaits():
+    assert not pipeline("token-producer", "prefix-cache-scorer").awaits
+    assert pipeline(entry("token-producer", modelName="m"), "prefix-cache-scorer").awaits
+
+
+@pytest.mark.skipif(not CAPTURES.exists(), reason="the captures are not here")
+@pytest.mark.parametrize("name", ["chat-render", "tokenize-chat", "tokenize-prompt"])
+async def test_a_real_engines_replies(fleet, name):
+    asked = json.loads((CAPTURES / "index.json").read_text())[f"{name}.json"]
+    reply = json.loads((CAPTURES / f"{name}.json").read_text())
+    server = await fleet.server(routes({asked["path"]: reply}))
+    fleet.start(server)
+    found = await fleet.tokens(asked["request"], CHAT if "chat" in name else COMPLETIONS)
+    assert (ids(found), found.exact) == ([reply.get("tokens") or reply["token_ids"]], True)
+    assert json.loads(server.seen[-1].body) == asked["request"]
+
+
+async def test_what_decides_the_tokens_is_passed_on_and_the_key_stays_in_the_pool(fleet):
+    engine, renderer = [await fleet.server(routes(RENDERS)) for _ in range(2)]
+    kept = chat(tools=[{"type": "function"}], chat_template_kwargs={"thinking": False})
+    headers = {"authorization": "Bearer k", "x-llm-d-model-name-rewrite": "adapter"}
+    for url in "", f"http://{renderer.address}/":
+        fleet.start(engine, modelName="base", vllm={"url": url})
+        found = await fleet.tokens({**kept, "stream": True}, headers=headers)
+        assert (ids(found), found.exact, fleet.results) == ([IDS], True, {"ok": 1})
+    (in_pool,), (outside,) = engine.seen, renderer.seen
+    assert json.loads(in_pool.body) == {**kept, "model": "adapter"}
+    assert json.loads(outside.body) == {**kept, "model": "base"}
+    assert in_pool.headers["authorization"] == "Bearer k"
+    assert "authorization" not in outside.headers
+
+
+@pytest.mark.parametrize("status", [403, 404])
+async def test_each_server_is_remembered_to_refuse_render(fleet, status):
+    old, new = await fleet.server(routes(TOKENIZES, status)), await fleet.server(routes(RENDERS))
+    fleet.start(old, new)
+    for _ in range(20):
+        assert ids(await fleet.tokens()) == [IDS]
+    assert [seen.path for seen in old.seen].count(RENDER) == 1
+    assert len(old.seen) > 2 < len(new.seen)
+
+
+async def test_batches_sglangs_own_api_and_token_ids(fleet):
+    server = await fleet.server(routes(TOKENIZES))
+    fleet.start(server)
+    assert ids(await fleet.tokens({"prompt": ["a", "b"]}, COMPLETIONS)) == [IDS, IDS]
+    assert ids(await fleet.tokens({"prompt": [1, 2]}, COMPLETIONS)) == [[1, 2]]
+    assert [json.loads(seen.body)["prompt"] for seen in server.seen] == [["a", "b"], "a", "b"]
+    parsers = {"parsers": [{"pluginRef": "sglanghttp-parser"}]}
+    fleet.rig = Rig(
+        entry("token-producer", vllm={}),
+        "sglanghttp-parser",
+        endpoints=[Endpoint("a", server.host, server.port)],
+        requestHandler=parsers,
+    )
+    fleet.push_async_callback(fleet.rig.router.close)
+    assert ids(await fleet.tokens({"text": "c"}, "/generate")) == [IDS]
+    assert json.loads(server.seen[-1].body)["prompt"] == "c"
+
+
+async def test_different_images_get_different_tokens(fleet):
+    server = await fleet.server(None)
+    fleet.start(server)
+    found = []
+    for digest in "ab":
+        spans = {"image": [{"offset": 1, "length": 2}]}
+        features = {"mm_hashes": {"image": [digest]}, "mm_placeholders": spans}
+        server.handler = routes({RENDER: {"token_ids": [1, 9, 9, 2], "features": features}})
+        tokens = await fleet.tokens(chat([{"type": "image_url", "image_url": {"url": digest}}]))
+        assert not tokens.exact
+        found += ids(tokens)
+    assert found[0] != found[1]
+    assert found[0][::3] == found[1][::3] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("handler", "reason"),
+    [
+        (fixed(b"", 500), "server_error"),
+        (fixed(b"<html>"), "bad_reply"),
+        (fixed(b'{"token_ids": []}'), "bad_reply"),
+        (held(asyncio.Event()), "timeout"),
+    ],
+)
+async def test_a_failing_server_is_paused_and_probed(fleet, handler, reason):
+    server = await fleet.server(handler)
+    fleet.start(server, vllm={"timeout": "500ms" if reason == "timeout" else "20s"})
+    for _ in range(5):
+        found = await fleet.tokens()
+        assert found.count
+        assert not found.exact
+    assert fleet.results == {reason: 3, "paused": 2}
+    server.handler = routes(RENDERS)
+    fleet.rig.runtime.now.time += engines.PAUSE_SECONDS
+    assert [(await fleet.tokens()).exact for _ in range(2)] == [True, True]
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+async def test_one_clients_mistakes_cost_the_others_nothing(fleet, status):
+    server = await fleet.server(fixed(b"{}", status))
+    fleet.start(server)
+    for _ in range(5):
+        await fleet.tokens()
+    server.handler = routes(RENDERS)
+    await fleet.tokens()
+    assert fleet.results == {"refused": 5, "ok": 1}
+
+
+async def test_dead_and_ejected_endpoints_are_passed_over(fleet):
+    ejected, dead, good = [await fleet.server(routes(RENDERS)) for _ in range(3)]
+    await dead.stop()
+    fleet.start(ejected, dead, good)
+    fleet.rig.endpoints[0].attributes["ejected"] = "answered 500"
+    for _ in range(12):
+        await fleet.tokens()
+    assert (fleet.results, len(good.seen)) == ({"ok": 12}, 12)
+
+
+async def test_the_engines_stand_in_for_an_absent_sidecar(fleet, caplog):
+    engine, sidecar = [await fleet.server(routes(RENDERS)) for _ in range(2)]
+    await sidecar.stop()
+    fleet.start(engine, vllm={"url": f"http://{sidecar.address}"})
+    for _ in range(4):
+        assert (await fleet.tokens()).exact
+        fleet.rig.runtime.now.time += 3
+    assert caplog.text.count("no tokenizer sidecar") == 1
+    await sidecar.start()
+    fleet.rig.runtime.now.time += engines.PAUSE_SECONDS
+    await fleet.tokens()
+    assert (len(engine.seen), len(sidecar.seen)) == (4, 1)
+
+
+async def test_bounds_and_retirement(fleet, monkeypatch):
+    monkeypatch.setattr(engines, "MAX_CALLS", 1)
+    monkeypatch.setattr(engines, "MAX_REPLY_BYTES", 100)
+    server = await fleet.server(routes({RENDER: {"token_ids": IDS * 100}}))
+    fleet.start(server, vllm={"timeout": "30s"})
+    await fleet.tokens()
+    server.handler = held(asyncio.Event())
+    waiting = asyncio.create_task(fleet.tokens())
+    await until(lambda: len(server.seen) == 2)
+    await fleet.tokens()
+    await fleet.rig.router.close()
+    assert (await waiting).count
+    assert (await fleet.tokens()).count
+    assert fleet.results == {"too_large": 1, "busy": 1, "stopped": 2}
+
+
+@pytest.mark.parametrize("url", ["render:8000", "http://", "http://a:port", "unix:///socket"])
+def test_a_bad_url_is_a_config_error(url):
+    with pytest.raises(ConfigError, match="url"):
+        make("token-producer", vllm={"url": url})
+
+
+def test_the_old_sidecar_settings_mean_the_engines():
+    old = entry("tokenizer", udsTokenizerConfig={"socketFile": "/run/tokenizer.socket"})
+    said = str(load_config_text(config_text(old), "old.yaml").report.warnings)
+    assert "write token-producer" in said
+    assert "names a sidecar" in said
+    assert pipeline(old).plugins["tokenizer"].params.vllm.url == ""
+
+
+async def test_a_stalled_tokenizer_fails_no_request(tmp_path):
+    async with Stack(tmp_path) as stack, Fleet() as fleet:
+        stalled = await fleet.server(held(asyncio.Event()))
+        vllm = {"url": f"http://{stalled.address}", "timeout": "200ms"}
+        config = config_text(entry("token-producer", vllm=vllm), "prefix-cache-scorer")
+        await stack.start(config=config)
+        body = chat("a long shared prefix " * 50)
+        replies = [await stack.send(body) for _ in range(6)]
+        assert {(reply.status, reply.backend) for reply in replies} == {(200, replies[0].backend)}
+        assert {seen.body for seen in stack.seen} == {json.dumps(body).encode()}
+        assert await stack.picker.metric("llm_d_epp_tokenizations_total", result="timeout") >= 3
+        assert await stack.picker.metric("llm_d_epp_tokenizations_total", result="paused") >= 1
+        await stack.picker.idle()
