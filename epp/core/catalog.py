@@ -8,14 +8,20 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from typing import Any, TypeVar, cast
 
-from epp.api import Endpoints, Key, Metric, Plugin, Slot
+from epp.api import Endpoint, Endpoints, Key, Metric, Plugin, Slot
 from epp.api.validation import KeyPath, suggest
 from epp.config.load import LoadedConfig
 
 from .registry import UnknownType, params_model, plugin_class
+from .replicas.wire import plugin_name
 from .runtime import Runtime
 
 T = TypeVar("T")
+# A config's only plugin of the second type is read where the first would be added by default.
+_STAND_INS = {
+    "approx-prefix-cache-producer": "precise-prefix-cache-producer",
+    "token-producer": "token-producer",
+}
 
 
 class AlreadyReported(Exception):
@@ -61,6 +67,12 @@ class Catalog:
         """Declare a plugin named after its type, unless that name is taken."""
         self.entries.setdefault(kind, _Entry(kind, at, at))
         return kind
+
+    def producer_of(self, key: Key[Any]) -> str:
+        """The plugin that a reader gets if it names none."""
+        default = key.default_producer
+        found = [name for name, e in self.entries.items() if e.type == _STAND_INS.get(default)]
+        return found[0] if len(found) == 1 and default not in self.entries else default
 
     def find(self, name: str, role: Callable[..., T], at: KeyPath) -> T | None:
         """The plugin, or None with the reason reported at `at`."""
@@ -167,7 +179,7 @@ class _Host:
 
     def reads(self, key: Key[T], producer: str = "", *, optional: bool = False) -> Slot[T]:
         catalog = self._catalog
-        name = producer or key.default_producer
+        name = producer or catalog.producer_of(key)
         catalog.inputs.setdefault(self._name, []).append(name)
         if name == key.default_producer:
             if optional:
@@ -194,3 +206,6 @@ class _Host:
 
     def metric(self, metric: Metric) -> Metric:
         return self._runtime.telemetry.add(metric)
+
+    def publish(self, endpoint: Endpoint, data: object) -> None:
+        self._runtime.replicas.publish(plugin_name(self.type, self._name), endpoint, data)

@@ -21,6 +21,7 @@ from .results import Outcome, Result, summarise
 from .trace import BLOCK_TOKENS, Trace, TraceRequest, arrival_times
 
 SCRAPE_SECONDS = 0.05
+_SUBSCRIBER = "precise-prefix-cache-producer"
 _STREAM = {":status": "200", "content-type": "text/event-stream"}
 
 
@@ -69,7 +70,10 @@ class _Replay:
             for n in range(scenario.replicas)
         }
         self._runtime.pool.update(PoolState(list(self._engines)))
-        self._router = Router(self._runtime, build_pipeline(config, self._runtime))
+        pipeline = build_pipeline(config, self._runtime)
+        # Modelled engines publish no events, and whatever is at their addresses is not ours.
+        pipeline.hooks.run = [s for s in pipeline.hooks.run if s.plugin.host.type != _SUBSCRIBER]
+        self._router = Router(self._runtime, pipeline)
 
     async def run(self, progress: Callable[[int], object]) -> Result:
         scenario, requests = self._scenario, []

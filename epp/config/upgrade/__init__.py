@@ -9,7 +9,7 @@ from typing import Any
 
 from epp.api.validation import Report
 
-from . import disaggregation, flags, gates, parameters, prefix, sections, types
+from . import disaggregation, flags, gates, parameters, precise, prefix, sections, tokens, types
 from .config import OldConfig
 
 _STEPS = (
@@ -17,8 +17,10 @@ _STEPS = (
     sections.move,
     disaggregation.upgrade,
     types.rename,
+    tokens.upgrade,
     parameters.drop_ignored,
     parameters.keep_old_defaults,
+    precise.upgrade,
     prefix.upgrade,
 )
 

@@ -42,9 +42,6 @@ def _block_size(config: OldConfig, given: Draft) -> None:
 def _mode(config: OldConfig, given: Draft) -> None:
     if given.text("mode") == "estimate":
         config.ignore(given, "mode", "that is the default")
-    elif given.text("mode") == "cache_tracking":
-        message = "cache_tracking is not supported; remove it to estimate what is cached"
-        config.error(given.where("mode"), message)
 
 
 def _split(config: OldConfig, scorer: Draft, given: Draft) -> None:

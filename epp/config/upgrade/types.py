@@ -1,8 +1,10 @@
 """Plugin types that upstream has or had, and that are not installed under that name here."""
 
 from .config import OldConfig
+from .precise import OLD_SCORER, PRODUCER
 
 RENAMED = {
+    "tokenizer": "token-producer",
     "kv-cache-scorer": "kv-cache-utilization-scorer",
     "by-label-selector": "label-selector-filter",
     "prefix-cache": "prefix-cache-scorer",
@@ -15,12 +17,9 @@ SETS_HEADERS = "disagg-profile-handler sets the headers itself"
 _PREFIX = "approx-prefix-cache-producer with prefix-cache-scorer"
 # With what comes closest, if anything does.
 _MISSING = {
-    "precise-prefix-cache-producer": _PREFIX,
-    "precise-prefix-cache-scorer": _PREFIX,
     "burst-prefix-cache-producer": _PREFIX,
     "mm-embeddings-cache-producer": _PREFIX,
     "mm-embeddings-cache-scorer": _PREFIX,
-    "tokenizer": "token-producer, which estimates",
     "predicted-latency-scorer": "predicted-latency-producer with latency-scorer",
     "topology-affinity-filter": "label-selector-filter",
     "topology-affinity-scorer": "header-label-affinity-scorer",
@@ -59,6 +58,8 @@ def becomes(kind: str) -> str | None:
     """What happens to an old type in a config."""
     if kind in HEADER_HANDLERS:
         return f"{kind} is an old type, which is dropped: {SETS_HEADERS}"
+    if kind == OLD_SCORER:
+        return f"{kind} is an old type, which becomes {PRODUCER} and prefix-cache-scorer"
     new = (RENAMED | {"pd-profile-handler": "disagg-profile-handler"}).get(kind)
     return f"{kind} is an old type, which becomes {new}" if new else None
 

@@ -1,6 +1,8 @@
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
+from msgspec import convert
 from pydantic import NonNegativeInt
 
 from epp.api import (
@@ -17,6 +19,7 @@ from epp.api import (
     Slot,
 )
 
+from .accuracy import Accuracy
 from .blocks import Chain, growing_chain, seed_for
 from .mirror import Mirror
 
@@ -60,6 +63,7 @@ class ApproxPrefixProducer(Producer):
         self._prompts = Slot[_Prompts]()
         self._mirror = self.host.keep(Mirror)
         self._tuned = self.host.keep(list[int])
+        self._accuracy = Accuracy(self.host, self.name)
         self._size, self._hit_ratio, self._hit_bytes = (
             self.host.metric(
                 Metric(
@@ -101,7 +105,9 @@ class ApproxPrefixProducer(Producer):
         prompts = self._prompts.get(request)
         if prompts is None or not prompts.match.total:
             return
-        hit = prompts.match.matched.get(response.endpoint, 0)
+        match = self._output.get(request) or prompts.match  # a subclass may know better
+        self._accuracy.predicted(request, response, match)
+        hit = match.matched.get(response.endpoint, 0)
         self._hit_ratio.observe(hit / prompts.match.total)
         self._hit_bytes.observe(hit * 4)
         for endpoint in {response.endpoint, *request.picks.get("prefill", ())[:1]}:
@@ -109,6 +115,7 @@ class ApproxPrefixProducer(Producer):
         self._size.set(len(self._mirror.holders))
 
     def on_done(self, request: Request, response: Response) -> None:
+        self._accuracy.settle(request, response)
         # The engine held these blocks until now, and frees them with its output behind them.
         prompts = self._prompts.pop(request)
         if prompts and response.status == 200:
@@ -121,6 +128,13 @@ class ApproxPrefixProducer(Producer):
     def on_endpoint_removed(self, endpoint: Endpoint) -> None:
         self._mirror.drop(endpoint)
 
+    def on_peer_event(self, endpoint: Endpoint, data: Any) -> None:
+        hashes, ends, capacity, filler = convert(data, tuple[list[int], list[int], int, int])
+        if len(hashes) != len(ends) or ends != sorted(ends) or min(capacity, filler, *ends) < 0:
+            raise ValueError("not a chain of blocks")
+        self._mirror.store(endpoint, Chain(hashes, ends), capacity, filler)
+        self._size.set(len(self._mirror.holders))
+
     def _store(self, endpoint: Endpoint, chains: list[Chain], filler: int = 0) -> None:
         reading = endpoint.reading
         if self.params.auto_tune and reading.block_size and reading.block_count:
@@ -130,6 +144,7 @@ class ApproxPrefixProducer(Producer):
             capacity = blocks * max(MIN_BLOCK_SIZE, self.params.block_size_tokens)
         for chain in chains:
             self._mirror.store(endpoint, chain, capacity, filler)
+            self.host.publish(endpoint, (*chain, capacity, filler))
             filler = 0
 
     def _block_size(self, endpoints: Endpoints) -> int:

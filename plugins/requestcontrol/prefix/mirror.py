@@ -20,7 +20,7 @@ class _Cache:
 
 class Mirror:
     def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
-        self.holders = Holders()
+        self.holders = Holders[Endpoint]()
         self._max_blocks = max_blocks
         self._caches: dict[Endpoint, _Cache] = {}
         self._fillers = count(-1, -1)  # hashes are never negative

@@ -1,0 +1,128 @@
+"""Matches prompts against the engines' events, and guesses only where it must."""
+
+from collections import Counter
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from epp.api import Endpoint, Endpoints, Media, PrefixMatch, Request, Response
+
+from ..approximate import MAX_PROMPTS, ApproxPrefixProducer
+from ..blocks import Chain
+from .index import Index
+from .intake import Intake
+from .metrics import IndexMetrics
+from .params import PreciseParams
+from .speculation import Speculation
+
+if TYPE_CHECKING:
+    from .feed import Feed
+
+DOUBT = 600.0
+"""Seconds for which the guess also counts, after an engine showed blocks that the index lacks."""
+
+
+class PrecisePrefixProducer(ApproxPrefixProducer):
+    """Know what each endpoint has cached from its engine's KV events.
+
+    It falls back to the approximate index, whose parameters it also takes.
+    """
+
+    params: PreciseParams
+
+    def setup(self) -> None:
+        events = self.params.kv_events_config
+        if not events.connects and not events.zmq_endpoint:
+            raise ValueError("no events can arrive; set zmqEndpoint, or remove discoverPods: false")
+        super().setup()
+        self._index = self.host.keep(Index)
+        self._speculation = self.host.keep(Speculation)
+        self._feed: list[Feed] = self.host.keep(list)
+        self._metrics = IndexMetrics(self.host, self.name)
+        self._weights = self.params.indexer_config.weights()
+
+    async def run(self) -> None:
+        from .feed import Feed  # loads ZeroMQ
+
+        if not self._feed:
+            self._feed.append(Feed(self._index))
+        intake = Intake(self._index, self.params, self.host, self._metrics)
+        await self._feed[0].serve(self.params.kv_events_config, intake, lambda: self.host.endpoints)
+
+    def on_endpoint_added(self, endpoint: Endpoint) -> None:
+        super().on_endpoint_added(endpoint)
+        self._index.streams.setdefault(endpoint, {})
+        for feed in self._feed:
+            feed.pool_changed.set()
+
+    def on_endpoint_removed(self, endpoint: Endpoint) -> None:
+        super().on_endpoint_removed(endpoint)
+        self._index.drop(endpoint)
+        for feed in self._feed:
+            feed.pool_changed.set()
+
+    def produce(self, request: Request, endpoints: Endpoints) -> None:
+        super().produce(request, endpoints)
+        tokens, guess = self._tokens.get(request), self._prompts.get(request)
+        if not tokens or not guess or self._why_not_request(request):
+            return
+        started = perf_counter()
+        self._speculation.expire(self.host.now())
+        known: Counter[Endpoint] = Counter()
+        for prompt, chain in zip(tokens.prompts[:MAX_PROMPTS], guess.chains, strict=True):
+            known.update(self._match(request, prompt, chain))
+        if known:
+            best = max(known, key=known.__getitem__)
+            blocks = known[best] // (self._unit(best) or 1)
+            self._metrics.hits.add(blocks)
+            self._metrics.best.add(blocks)
+        for endpoint, guessed in guess.match.matched.items():
+            if guessed > known[endpoint] and self._why_not_endpoint(endpoint):
+                known[endpoint] = guessed
+        self._output.set(request, PrefixMatch(guess.match.total, dict(known)))
+        self._metrics.lookups.add()
+        self._metrics.latency.observe(perf_counter() - started)
+
+    def on_routed(self, request: Request, response: Response) -> None:
+        super().on_routed(request, response)
+        guess = self._prompts.get(request)
+        if guess is None:
+            return
+        unfit = self._why_not_request(request)
+        if reason := unfit or self._why_not_endpoint(response.endpoint):
+            self._metrics.fallback(reason)
+        if not unfit and self.params.speculative_indexing:
+            until = self.host.now() + self.params.speculative_ttl
+            for endpoint in {response.endpoint, *request.picks.get("prefill", ())[:1]}:
+                for chain in guess.chains:
+                    self._speculation.add(endpoint, chain, until)
+
+    def _match(self, request: Request, prompt: bytes, chain: Chain) -> dict[Endpoint, int]:
+        if not chain.ends:
+            return {}
+        # An engine always computes a prompt's last token.
+        usable = min(chain.ends[-1], len(prompt) // 4 - 1)
+        matched = self._index.match(
+            prompt[: usable * 4], request.target_model, request.cache_salt, self._weights
+        )
+        for endpoint, sent in self._speculation.holders.match(chain).items():
+            unit = self._unit(endpoint)
+            if unit and (whole := min(sent, usable) // unit * unit) > matched.get(endpoint, 0):
+                matched[endpoint] = whole
+        return matched
+
+    def _unit(self, endpoint: Endpoint) -> int:
+        streams = self._index.streams.get(endpoint, {}).values()
+        return max((stream.cache.unit for stream in streams), default=0)
+
+    def _why_not_request(self, request: Request) -> str:
+        # Events name media by a digest that only the engine can compute.
+        if any(isinstance(part, Media) for prompt in request.prompts for part in prompt):
+            return "media"
+        tokens = self._tokens.get(request)
+        return "" if tokens and tokens.exact else "no_tokens"
+
+    def _why_not_endpoint(self, endpoint: Endpoint) -> str:
+        streams = self._index.streams.get(endpoint, {}).values()
+        if any(stream.doubted_at > self.host.now() - DOUBT for stream in streams):
+            return "incomplete"
+        return "" if any(stream.heard for stream in streams) else "no_events"
