@@ -25,7 +25,7 @@ from epp.core.runtime import Runtime
 from epp.core.scraper import Scraper
 from epp.extproc.options import Options
 from epp.extproc.server import ExtProcService
-from tests.support.plugins import endpoint, pipeline
+from tests.support.plugins import endpoint, entry, pipeline
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -33,8 +33,16 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "plugins/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
-METRIC = r"\b(?:llm_d|inference_(?:objective|pool|extension))_\w+"
-OTHER_PROGRAMS_FLAGS = {"--config-path", "--enable-metrics", "--metrics", "--set"}
+METRIC = r"\b(?:llm_d|kvcache|inference_(?:objective|pool|extension))_\w+"
+OTHER_PROGRAMS_FLAGS = {
+    "--enable-scale-out",
+    "--config-path",
+    "--enable-prompt-tokens-details",
+    "--kv-events-config",
+    "--enable-metrics",
+    "--metrics",
+    "--set",
+}
 
 
 def blocks(page, language):
@@ -118,9 +126,11 @@ def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
 async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
     runtime = Runtime()
     counting = (
+        entry("token-producer", vllm={}),
         "prefix-cache-scorer",
         "inflight-load-producer",
         "least-delay-scorer",
+        "precise-prefix-cache-producer",
         "disagg-profile-handler",
     )
     profiles = [{"name": "decode", "plugins": []}]

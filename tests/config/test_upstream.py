@@ -15,26 +15,14 @@ from epp.core.builder import build_pipeline
 from epp.core.flight import Flight
 from epp.core.router import Router
 from epp.core.runtime import Runtime
+from tests.support.kv_events import free_port
 from tests.support.plugins import endpoint
 
 CONFIGS = Path(__file__).parents[3] / "shared/configs"
 if not CONFIGS.exists():
     pytest.skip("upstream's configs are not here", allow_module_level=True)
 ROWS = list(csv.DictReader((CONFIGS / "index.tsv").read_text().splitlines(), delimiter="\t"))
-UNSUPPORTED = {
-    "router-architecture.yaml": "precise-prefix-cache-producer",
-    "router-epp-precise-prefix-cache-config.yaml": "precise-prefix-cache-producer",
-    "router-sim-epp-kvcache-config.yaml": "precise-prefix-cache-producer",
-    "router-sim-epp-no-hit-lru.yaml": "precise-prefix-cache-producer",
-    "router08-architecture.yaml": "precise-prefix-cache-scorer",
-    "router08-epp-precise-prefix-cache-config.yaml": "precise-prefix-cache-scorer",
-    "router08-sim-epp-kvcache-config.yaml": "precise-prefix-cache-scorer",
-    "router08-sim-epp-no-hit-lru.yaml": "precise-prefix-cache-scorer",
-    "router09-architecture.yaml": "precise-prefix-cache-producer",
-    "router09-sim-epp-kvcache-config.yaml": "precise-prefix-cache-producer",
-    "router09-sim-epp-no-hit-lru.yaml": "precise-prefix-cache-producer",
-}
-LOADING = [r["file"] for r in ROWS if r["expect"] == "load" and r["file"] not in UNSUPPORTED]
+LOADING = [r["file"] for r in ROWS if r["expect"] == "load"]
 REFUSED = {r["file"]: r["why refused"].split(": ")[-1] for r in ROWS if r["expect"] == "refuse"}
 
 
@@ -50,12 +38,18 @@ def test_it_passes_and_prints_a_config_that_means_the_same(name):
 
 
 @pytest.mark.parametrize("name", LOADING)
-async def test_it_routes_a_request(name, caplog):
+async def test_it_routes_a_request(name, caplog, monkeypatch):
+    # The tokenizers that these configs name are not ours to call.
+    monkeypatch.setattr("epp_plugins.requestcontrol.tokens.engines.MAX_CALLS", 0)
     roles = ("encode", "prefill", "decode")
     pool = {role: endpoint(role, {"role": role, "llm-d.ai/role": role}) for role in roles}
     runtime = Runtime()
     runtime.pool.update(PoolState(list(pool.values())))
-    router = Router(runtime, build_pipeline(load_config_file(CONFIGS / name), runtime))
+    loaded = load_config_file(CONFIGS / name)
+    for plugin in loaded.config.plugins:
+        if plugin.type == "precise-prefix-cache-producer":
+            plugin.parameters["kvEventsConfig"] = {"zmqEndpoint": f"tcp://127.0.0.1:{free_port()}"}
+    router = Router(runtime, build_pipeline(loaded, runtime))
     headers = {"test-epp-endpoint-selection": pool["decode"].address}
     body = b'{"model": "m", "prompt": "%b"}' % (b"word " * 200)
     flight = Flight(router, Request(headers, body, path="/v1/completions"))
@@ -72,7 +66,7 @@ async def test_it_routes_a_request(name, caplog):
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
-@pytest.mark.parametrize(("name", "cause"), (REFUSED | UNSUPPORTED).items())
+@pytest.mark.parametrize(("name", "cause"), REFUSED.items())
 def test_a_refusal_names_its_cause(name, cause):
     said = "\n".join(map(str, check(str(CONFIGS / name)).errors))
     if cause == "custom-scorer":
