@@ -2,6 +2,15 @@
 mode: sidecar
 replicas: 1
 
+# A Valkey or Redis through which replicas share load and prefix hashes. With one, all serve.
+sharedState:
+  # redis://host:port or rediss://host:port, without a password.
+  url: ""
+  # In its place, a Secret whose key `url` holds the URL, which may have a password.
+  urlSecret: ""
+  # A Secret whose key `ca.crt` holds an authority to trust for rediss://.
+  caSecret: ""
+
 image:
   # Required: where you pushed the image that the Dockerfile builds.
   repository: ""
@@ -50,7 +59,7 @@ envoy:
 gateway:
   # What the gateway does while no picker answers: FailOpen or FailClose.
   failureMode: FailOpen
-  # With several replicas, only the leader serves. Without it, all do.
+  # With several replicas, only the leader serves. Without it, or with sharedState, all do.
   leaderElection: true
   # A kubernetes.io/tls Secret for the ext_proc port. The default is a self-signed certificate.
   tlsSecret: ""

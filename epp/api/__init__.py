@@ -31,6 +31,7 @@ from .roles import (
     ProfileHandler,
     Scorer,
     Source,
+    Syncer,
 )
 from .validation import load_file
 
@@ -74,6 +75,7 @@ __all__ = [
     "Scorer",
     "Slot",
     "Source",
+    "Syncer",
     "Tokens",
     "Usage",
     "UsageLimitPolicy",

@@ -53,7 +53,7 @@ class Endpoint:
     scraped_at: float = field(init=False, default=float("-inf"))
     """When `reading` arrived, by the host's clock."""
     in_flight: int = field(init=False, default=0)
-    """Requests routed here that have not ended. It counts a pick at once."""
+    """Requests routed here that have not ended, peers' included. Our own pick counts at once."""
     attributes: dict[str, Any] = field(init=False, default_factory=dict)
     """Whatever else extractors have learned."""
 

@@ -1,9 +1,9 @@
 """The base of every plugin, its optional hooks, and what the picker offers it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from logging import Logger
 from random import Random
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .data import Key, Slot
 from .endpoint import Endpoint, Endpoints
@@ -49,6 +49,9 @@ class Host(Protocol):
 
     def metric(self, metric: Metric) -> Metric:
         """Export a metric. Use the result: it is the earlier one if the name is taken."""
+
+    def publish(self, endpoint: Endpoint, data: object) -> None:
+        """Send plain data, under 3 KB, to this plugin's `on_peer_event` in other replicas."""
 
 
 class Plugin:
@@ -101,3 +104,13 @@ class Plugin:
 
     def on_done(self, request: Request, response: Response) -> None:
         """A routed request ended. Called exactly once, whatever ended it."""
+
+    def share_load(self) -> Mapping[Endpoint, Sequence[int]]:
+        """This replica's own counts for each endpoint, to be told to the others."""
+        return {}
+
+    def on_peer_load(self, load: Mapping[Endpoint, Sequence[int]]) -> None:
+        """The sums of the live peers' `share_load`, in place of the last. Absent means zeros."""
+
+    def on_peer_event(self, endpoint: Endpoint, data: Any) -> None:
+        """Another replica published this, perhaps long ago. Events may be lost or repeated."""

@@ -116,3 +116,17 @@ class Extractor(Plugin, ABC):
     @abstractmethod
     def extract(self, endpoint: Endpoint, payload: bytes) -> Reading | None:
         """Return the endpoint's load, or store what else was found in its `attributes`."""
+
+
+class Syncer(Plugin, ABC):
+    """Carries messages between the replicas of a pool, through some store."""
+
+    @abstractmethod
+    async def exchange(
+        self, scope: str, load: bytes | None, events: Sequence[bytes]
+    ) -> Sequence[bytes]:
+        """Store these under `scope`, and return some that are new there, oldest first.
+
+        Only a replica's latest `load` matters. Keep `events` for replicas that start later.
+        Our own may be among those returned. The text of an `OSError` is logged.
+        """

@@ -75,7 +75,11 @@ class App:
         self._election: Election | None = None
         for warning in settings.warnings():
             log.warning("%s", warning)
-        self.runtime = Runtime(settings.pool_label, staleness=settings.metrics_staleness_threshold)
+        self.runtime = Runtime(
+            settings.pool_label,
+            namespace=settings.pool_namespace,
+            staleness=settings.metrics_staleness_threshold,
+        )
         self.pool = self.runtime.pool
         self.router = Router(self.runtime, self._pipeline())
         stack.push_async_callback(self.router.close)

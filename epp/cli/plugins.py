@@ -29,6 +29,7 @@ ROLES = (
     api.Discovery,
     api.Source,
     api.Extractor,
+    api.Syncer,
 )
 
 

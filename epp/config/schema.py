@@ -82,6 +82,12 @@ class DataLayer(Params):
     sources: list[SourceEntry] = Field(default_factory=list)
     discovery: Ref | None = None
     """A plugin that finds the endpoints, in place of Kubernetes."""
+    cross_replica_syncer_plugin_ref: str | None = None
+    """A plugin through which replicas share their load and prefix hashes."""
+    cross_replica_sync_interval: Duration | None = None
+    """The pause between exchanges with its store. The default, and 0s, is 50ms."""
+    cross_replica_publish_timeout: Duration | None = None
+    """How long an exchange may take. The default, and 0s, is 1s."""
 
 
 class PickerConfig(Params):

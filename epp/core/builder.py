@@ -17,6 +17,7 @@ from epp.api import (
     Scorer,
     Slot,
     Source,
+    Syncer,
 )
 from epp.api.validation import KeyPath
 from epp.config import schema
@@ -61,6 +62,7 @@ class _Builder:
         discovery = None
         if ref := self.config.data_layer.discovery:
             discovery = self._use(ref.plugin_ref, Discovery, ("dataLayer", "discovery"))
+        syncer = self._syncer()
         flow = FlowPolicy(self.config, self.catalog, self.report)
         ordered = self.catalog.in_order()
         if self.report.errors or handler is None:
@@ -78,6 +80,7 @@ class _Builder:
             profiles={name: self._profile(members) for name, members in profiles.items()},
             sources=sources,
             discovery=discovery,
+            syncer=syncer,
             flow=flow,
             shared=list(self.catalog.slots.values()),
             prefix_match=self._prefix_match(),
@@ -198,12 +201,19 @@ class _Builder:
                 found.append(extractor)
         return found
 
+    def _syncer(self) -> Syncer | None:
+        if not (name := self.config.data_layer.cross_replica_syncer_plugin_ref):
+            return None
+        self.used.add(name)
+        return self.catalog.find(name, Syncer, ("dataLayer", "crossReplicaSyncerPluginRef"))
+
     def _warn_of_unused(self) -> None:
         places = {
             (Filter, Scorer, Picker): "a profile",
             (Parser,): "requestHandler.parsers",
             (Source, Extractor): "dataLayer.sources",
             (Discovery,): "dataLayer.discovery",
+            (Syncer,): "dataLayer.crossReplicaSyncerPluginRef",
         }
         for plugin in self.declared:
             if plugin.name in self.used | self.catalog.referenced or isinstance(plugin, Producer):

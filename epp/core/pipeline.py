@@ -18,6 +18,7 @@ from epp.api import (
     Request,
     Slot,
     Source,
+    Syncer,
 )
 from epp.config.schema import PickerConfig
 
@@ -49,6 +50,9 @@ class Hooks:
         self.first_token = steps("on_first_token", "FirstToken")
         self.chunk = steps("on_chunk", "ResponseStreaming")
         self.done = steps("on_done", "ResponseComplete")
+        self.share_load = steps("share_load", "ShareLoad")
+        self.peer_load = steps("on_peer_load", "PeerLoad")
+        self.peer_event = steps("on_peer_event", "PeerEvent")
 
 
 class ParserSteps:
@@ -70,6 +74,7 @@ class Pipeline:
     profiles: dict[str, Profile]
     sources: list[tuple[Source, list[Extractor]]]
     discovery: Discovery | None
+    syncer: Syncer | None
     flow: FlowPolicy
     shared: list[Slot[Any]]
     prefix_match: Slot[PrefixMatch]

@@ -6,8 +6,12 @@ from epp.api import Endpoints
 
 from .flow.queue import Queue
 from .pipeline import Pipeline
+from .replicas.sync import Link
 from .runtime import Runtime
 from .steps import Step
+
+SYNC_INTERVAL = 0.05
+SYNC_TIMEOUT = 1.0
 
 
 class Router:
@@ -20,8 +24,27 @@ class Router:
         self._tasks = [asyncio.create_task(_run(step)) for step in pipeline.hooks.run]
         self._pool_changed(runtime.pool.endpoints, ())
         runtime.pool.listeners.append(self._pool_changed)
+        self._sync = self._start_sync()
+
+    def _start_sync(self) -> asyncio.Task[None] | None:
+        if not (syncer := self.pipeline.syncer):
+            return None
+        layer, hooks = self.pipeline.config.data_layer, self.pipeline.hooks
+        link = Link(
+            syncer,
+            layer.cross_replica_sync_interval or SYNC_INTERVAL,
+            layer.cross_replica_publish_timeout or SYNC_TIMEOUT,
+            hooks.share_load,
+            hooks.peer_load,
+            hooks.peer_event,
+        )
+        return self.runtime.replicas.start(link, self.queue.wake)
 
     async def close(self) -> None:
+        if self._sync:
+            self._sync.cancel()
+            await asyncio.wait([self._sync], timeout=2)
+            await self.runtime.replicas.leave()
         for task in self._tasks:
             task.cancel()
         if self._tasks:

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from .pool import Pool
+from .replicas.sync import Replicas
 from .telemetry import Telemetry
 
 
@@ -19,7 +20,10 @@ class Runtime:
     """Seconds after which a scrape no longer counts."""
     kept: dict[tuple[str, str, int], Any] = field(default_factory=dict)
     """What plugins keep, by their name and type and the order they asked in."""
+    namespace: str = "default"
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)
         self.telemetry = Telemetry(self.pool, self.pool_name)
+        scope = f"{self.namespace}/{self.pool_name}"
+        self.replicas = Replicas(scope, self.pool, self.now, self.telemetry)

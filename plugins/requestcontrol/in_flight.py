@@ -1,6 +1,7 @@
 """Counts the tokens that each endpoint has been sent and still has to work on."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -33,6 +34,8 @@ class InFlightLoadParams(Params):
     """A cap on that expectation, besides the request's own limit."""
     prefix_match_info_producer_name: str = ""
     """Whose matches to subtract. The default is approx-prefix-cache-producer, if there is one."""
+    sync_cross_replica_state: bool = True
+    """With a syncer, add the other replicas' tokens. Requests are shared either way."""
 
 
 @dataclass(slots=True)
@@ -55,6 +58,7 @@ class InFlightLoadProducer(Producer):
         )
         self._output = host.writes(IN_FLIGHT_LOAD)
         self._load = host.keep(dict[Endpoint, int])
+        self._peers = host.keep(dict[Endpoint, int])  # their part of the load
         self._charges = Slot[_Charges]()
         self._gauge = host.metric(
             Metric(
@@ -118,7 +122,21 @@ class InFlightLoadProducer(Producer):
 
     def on_endpoint_removed(self, endpoint: Endpoint) -> None:
         self._load.pop(endpoint, None)
+        self._peers.pop(endpoint, None)
         self._gauge.forget(endpoint.name, endpoint.namespace, self.name)
+
+    def share_load(self) -> Mapping[Endpoint, Sequence[int]]:
+        shared = self._load if self.params.sync_cross_replica_state else ()
+        return {endpoint: [self._own(endpoint)] for endpoint in shared}
+
+    def on_peer_load(self, load: Mapping[Endpoint, Sequence[int]]) -> None:
+        for endpoint in self._load:
+            [tokens] = load.get(endpoint, [0]) if self.params.sync_cross_replica_state else [0]
+            self._load[endpoint] = self._own(endpoint) + tokens
+            self._peers[endpoint] = tokens
+
+    def _own(self, endpoint: Endpoint) -> int:
+        return self._load[endpoint] - self._peers.get(endpoint, 0)
 
     def _release(self, charges: list[tuple[Endpoint, int]]) -> None:
         while charges:
@@ -129,4 +147,4 @@ class InFlightLoadProducer(Producer):
         if endpoint in self._load:
             self._load[endpoint] += tokens
             series = self._gauge.labels(endpoint.name, endpoint.namespace, self.name)
-            series.set(self._load[endpoint])
+            series.set(self._own(endpoint))

@@ -90,11 +90,6 @@ SPELLINGS = [
         ["REQUESTtimeout"],
     ),
     (one("no-hit-lru-scorer", "prefixPluginName: x"), one("no-hit-lru-scorer"), ["Name"]),
-    (
-        one("inflight-load-producer", "syncCrossReplicaState: true"),
-        one("inflight-load-producer"),
-        ["State"],
-    ),
     (one("queue-scorer", "depth: 1"), one("queue-scorer"), ["parameters"]),
     (
         one(PRODUCER, "blockSize: 128, blockSizeTokens: 16"),

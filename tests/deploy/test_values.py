@@ -9,7 +9,9 @@ import yaml
 
 from epp.cli.envoy_config import EnvoyConfigFlags
 from epp.cli.settings import Settings
-from epp.config.load import DEFAULT_FILE
+from epp.config.load import DEFAULT_FILE, load_config_text
+from epp.core.builder import build_pipeline
+from epp.core.runtime import Runtime
 from tests.deploy.chart import CHART, MONITORED, Release, helm_template
 from tests.support.waiting import program
 
@@ -25,6 +27,9 @@ from tests.support.waiting import program
         ({"pool": {"selector": {"app": "m"}, "existing": "p"}}, "pool.existing"),
         ({"image": {}}, "image.repository"),
         ({"gateway": {"tlsSecret": "tls"}}, "mode=gateway"),
+        ({"sharedState": {"url": "redis://:secret@store"}}, "sharedState.urlSecret"),
+        ({"sharedState": {"url": "redis://store", "urlSecret": "s"}}, "one of sharedState"),
+        ({"sharedState": {"caSecret": "ca"}}, "sharedState.url"),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(values, named):
@@ -39,6 +44,29 @@ def test_the_config_is_the_default_or_text_or_a_mapping():
     texts = [release.find("ConfigMap")["data"]["config.yaml"] for release in releases]
     assert texts[0] == DEFAULT_FILE.read_text()
     assert [yaml.safe_load(text) for text in texts[1:]] == [mapping, mapping]
+
+
+@pytest.mark.parametrize("state", [{"url": "redis://store"}, {"urlSecret": "s"}])
+def test_shared_state_adds_a_syncer_to_the_config(state, monkeypatch):
+    release = Release(replicas=3, sharedState=state)
+    for variable in release.containers["picker"]["env"]:
+        if variable["valueFrom"].get("secretKeyRef") == {"name": "s", "key": "url"}:
+            monkeypatch.setenv(variable["name"], "redis://:secret@store")
+    loaded = load_config_text(release.find("ConfigMap")["data"]["config.yaml"], "config.yaml")
+    pipeline = build_pipeline(loaded, Runtime())
+    assert pipeline.syncer is pipeline.plugins["redis-state-syncer"]
+    assert "least-delay-scorer" in pipeline.plugins
+    assert loaded.report.warnings == []
+
+
+def test_the_stores_authority_is_mounted_where_the_config_looks():
+    release = Release(sharedState={"url": "rediss://store", "caSecret": "ca"})
+    [volume] = [v for v in release.pod["volumes"] if "secret" in v]
+    [mount] = [m for m in release.containers["picker"]["volumeMounts"] if m["name"] == "store"]
+    assert (volume["name"], volume["secret"]["secretName"]) == ("store", "ca")
+    assert (
+        f"caFile: {mount['mountPath']}/ca.crt" in release.find("ConfigMap")["data"]["config.yaml"]
+    )
 
 
 def test_the_pods_ports_are_those_that_its_programs_open():
@@ -65,6 +93,7 @@ def test_the_pods_ports_are_those_that_its_programs_open():
         ({"replicas": 2}, False, True),
         ({"replicas": 2, "mode": "gateway"}, True, False),
         ({"replicas": 2, "mode": "gateway", "gateway": {"leaderElection": False}}, False, True),
+        ({"replicas": 2, "mode": "gateway", "sharedState": {"urlSecret": "s"}}, False, True),
     ],
 )
 def test_replicas_get_an_election_or_a_disruption_budget(values, elects, budget):

@@ -34,14 +34,39 @@ metadata:
 {{ .Values.pool.existing | default (ternary .Release.Name "" (eq .Values.mode "gateway")) }}
 {{- end }}
 
+{{/* Not empty if replicas share their state. */}}
+{{- define "epp.shares" -}}
+{{ if or .Values.sharedState.url .Values.sharedState.urlSecret }}true{{ end }}
+{{- end }}
+
 {{/* Not empty if only a leader serves. */}}
 {{- define "epp.elects" -}}
-{{ if and (eq .Values.mode "gateway") .Values.gateway.leaderElection (gt (int .Values.replicas) 1) }}true{{ end }}
+{{ if and (eq .Values.mode "gateway") .Values.gateway.leaderElection (gt (int .Values.replicas) 1) (not (include "epp.shares" .)) }}true{{ end }}
 {{- end }}
 
 {{- define "epp.config" -}}
 {{- $config := .Values.config | default (.Files.Get "files/default.yaml") -}}
-{{ ternary $config (toYaml $config) (kindIs "string" $config) }}
+{{- $text := ternary $config (toYaml $config) (kindIs "string" $config) -}}
+{{ if include "epp.shares" . }}{{ include "epp.withSyncer" (list .Values.sharedState $text) }}{{ else }}{{ $text }}{{ end }}
+{{- end }}
+
+{{/* Takes the sharedState values and a config's text, and adds the syncer to it. */}}
+{{- define "epp.withSyncer" -}}
+{{- $state := first . -}}
+{{- $config := fromYaml (last .) -}}
+{{- with $config.Error }}{{ fail (print "config: " .) }}{{ end -}}
+{{- if and $state.url $state.urlSecret }}{{ fail "set one of sharedState.url and sharedState.urlSecret" }}{{ end -}}
+{{- if contains "@" $state.url }}{{ fail "sharedState.url would show its password in a ConfigMap: use sharedState.urlSecret" }}{{ end -}}
+{{- $key := ternary "data" "dataLayer" (and (hasKey $config "data") (not (hasKey $config "dataLayer"))) -}}
+{{- $layer := get $config $key | default dict -}}
+{{- if or $layer.crossReplicaSyncerPluginRef (get ($layer.crossReplica | default dict) "syncerPluginRef") -}}
+{{- fail "config already names a syncer: remove that, or sharedState" -}}
+{{- end -}}
+{{- $parameters := ternary (dict "urlEnv" "SHARED_STATE_URL") (dict "url" $state.url) (empty $state.url) -}}
+{{- if $state.caSecret }}{{ $_ := set $parameters "caFile" "/store/ca.crt" }}{{ end -}}
+{{- $plugin := dict "type" "redis-state-syncer" "parameters" $parameters -}}
+{{- $_ := set $config "plugins" (append ($config.plugins | default list) $plugin) -}}
+{{ set $config $key (set $layer "crossReplicaSyncerPluginRef" "redis-state-syncer") | toYaml }}
 {{- end }}
 
 {{- define "epp.image" -}}

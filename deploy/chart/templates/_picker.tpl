@@ -45,6 +45,10 @@
       valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
     - name: POD_NAME
       valueFrom: {fieldRef: {fieldPath: metadata.name}}
+    {{- with .Values.sharedState.urlSecret }}
+    - name: SHARED_STATE_URL
+      valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+    {{- end }}
     {{- with .Values.picker.env }}{{ toYaml . | nindent 4 }}{{ end }}
   ports:
     {{- if not $sidecar }}
@@ -69,6 +73,9 @@
     - {name: config, mountPath: /config, readOnly: true}
     {{- if $sidecar }}
     - {name: envoy, mountPath: /envoy}
+    {{- end }}
+    {{- if .Values.sharedState.caSecret }}
+    - {name: store, mountPath: /store, readOnly: true}
     {{- end }}
     {{- if $tlsSecret }}
     - {name: tls, mountPath: /tls, readOnly: true}

@@ -5,6 +5,9 @@
 {{- if and $sidecar .Values.gateway.tlsSecret }}
 {{- fail "gateway.tlsSecret needs mode=gateway: in sidecar mode ext_proc stays on loopback" }}
 {{- end }}
+{{- if and .Values.sharedState.caSecret (not (include "epp.shares" .)) }}
+{{- fail "sharedState.caSecret needs sharedState.url or sharedState.urlSecret" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "epp.metadata" (list . "") }}
@@ -53,6 +56,10 @@ spec:
         {{- if $sidecar }}
         - name: envoy
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- end }}
+        {{- with .Values.sharedState.caSecret }}
+        - name: store
+          secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
         {{- end }}
         {{- with .Values.gateway.tlsSecret }}
         - name: tls

@@ -17,7 +17,6 @@ _IGNORED = {
         "encoderCacheMatchInfoProducerName": _NO_ENCODER_CACHE,
     },
     "disagg-profile-handler": _PREFIX_PLUGIN,
-    "inflight-load-producer": {"syncCrossReplicaState": "replicas do not share their counts"},
 }
 # For each type: the parameters that GIE 1.5 knew, and its defaults where they are not today's.
 _OLD_DEFAULTS = {

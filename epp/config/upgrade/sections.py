@@ -2,10 +2,17 @@
 
 from pydantic import TypeAdapter, ValidationError
 
+from epp.api.validation import suggest
+
 from ..draft import Draft, Written
 from .config import OldConfig, name_of
 
 _THRESHOLDS = ("queueDepthThreshold", "kvCacheUtilThreshold", "metricsStalenessThreshold")
+_CROSS_REPLICA = {
+    "syncerPluginRef": "crossReplicaSyncerPluginRef",
+    "syncInterval": "crossReplicaSyncInterval",
+    "publishTimeout": "crossReplicaPublishTimeout",
+}
 _NO_PEERS = "replicas do not look for each other"
 
 
@@ -20,6 +27,7 @@ def move(config: OldConfig) -> None:
     if old := root.take("saturationDetector"):
         _detector(config, old)
     _discovery(config, root.section("dataLayer"))
+    _cross_replica(config, root.section("dataLayer"))
     _eviction(config, root.section("flowControl"))
     if config.old_version:
         _injection(config, root.section("dataLayer"))
@@ -53,6 +61,22 @@ def _discovery(config: OldConfig, layer: Draft) -> None:
             layer.put("discovery", *endpoints)
     elif endpoints:
         config.error(endpoints.at, f"cannot stand beside {next(iter(discovery))}; keep one")
+
+
+def _cross_replica(config: OldConfig, layer: Draft) -> None:
+    """As llm-d.ai/v1 has it, so it gets no warning."""
+    if old := layer.take("crossReplica"):
+        if not isinstance(old.value, Draft):
+            config.error(old.at, "expected keys and values")
+            return
+        for key, flat in _CROSS_REPLICA.items():
+            if (found := old.value.take(key)) and not layer.offer(flat, *found):
+                config.error(found.at, f"cannot stand beside {flat}; keep one")
+        for key in old.value:
+            config.error(old.value.where(key), f"unknown key; {suggest(key, _CROSS_REPLICA)}")
+    if not layer.read(_CROSS_REPLICA["syncerPluginRef"]):
+        for key in ("syncInterval", "publishTimeout"):
+            config.ignore(layer, _CROSS_REPLICA[key], "no syncer is named")
 
 
 def _eviction(config: OldConfig, flow: Draft) -> None:

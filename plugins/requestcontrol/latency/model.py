@@ -55,7 +55,23 @@ class Server:
     waiting: int = 0
     context: int = 0
     """The prompt tokens of all its requests."""
+    _peers: tuple[int, int, int] = (0, 0, 0)
+    """Other replicas' part of `waiting`, `backlog` and `context`."""
     _samples: float = 0.0
+
+    def own_load(self) -> tuple[int, int, int]:
+        waiting, backlog, context = self._peers
+        own = self.waiting - waiting
+        return own, round(self.backlog - backlog) if own else 0, self.context - context
+
+    def set_peer_load(self, waiting: int, backlog: int, context: int, now: float) -> None:
+        old_waiting, old_backlog, old_context = self._peers
+        if not self.waiting or backlog < old_backlog:  # a prefill has just begun
+            self.backlog_since = now
+        self._peers = waiting, backlog, context
+        self.waiting += waiting - old_waiting
+        self.backlog = self.backlog + backlog - old_backlog if self.waiting else 0.0
+        self.context += context - old_context
 
     def wait(self, rate: float, now: float) -> float:
         """Seconds until a new request's prefill would start. Overdue work keeps a tenth."""

@@ -1,4 +1,5 @@
 import asyncio
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import PositiveFloat
@@ -159,6 +160,15 @@ class PredictedLatencyProducer(Producer):
             job.prefiller.dequeue(job.work, self.host.now())
         if job.timer:
             job.timer.cancel()
+
+    def share_load(self) -> Mapping[Endpoint, Sequence[int]]:
+        return {endpoint: server.own_load() for endpoint, server in self._model.servers.items()}
+
+    def on_peer_load(self, load: Mapping[Endpoint, Sequence[int]]) -> None:
+        now = self.host.now()
+        for endpoint, server in self._model.servers.items():
+            waiting, backlog, context = load.get(endpoint, (0, 0, 0))
+            server.set_peer_load(waiting, backlog, context, now)
 
     def on_endpoint_added(self, endpoint: Endpoint) -> None:
         self._model.servers.setdefault(endpoint, Server())
