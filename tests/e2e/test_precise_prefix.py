@@ -1,12 +1,13 @@
 """KV events steer requests through Envoy."""
 
-from tests.support.kv_events import Publisher, free_port, removed, stored
+from tests.support.kv_events import Publisher, removed, stored
 from tests.support.plugins import config_text, entry
 from tests.support.stack import Stack
 
 
-async def test_a_prompt_follows_its_blocks(tmp_path):
-    address, prompt = f"tcp://127.0.0.1:{free_port()}", list(range(65))
+async def test_a_prompt_follows_its_blocks(tmp_path, tmp_path_factory):
+    # A port chosen now could go to one of the stack's servers before the picker binds it.
+    address, prompt = f"ipc://{tmp_path_factory.mktemp('kv')}/s", list(range(65))
     precise = entry(
         "precise-prefix-cache-producer",
         kvEventsConfig={"zmqEndpoint": address},
