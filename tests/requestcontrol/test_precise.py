@@ -22,7 +22,7 @@ class Fleet(AsyncExitStack):
     """One engine, and a picker that follows it."""
 
     async def start(self, mode, replay=None, history=(), **parameters):
-        backend = await Backend().start()
+        self.backend = backend = await Backend().start()
         self.push_async_callback(backend.stop)
         address = f"tcp://127.0.0.1:{free_port()}" if mode == "bound" else None
         self.engine = engine = Publisher(f"kv@{backend.address}@m", address)
@@ -183,3 +183,16 @@ def test_the_old_scorer_becomes_a_producer_and_a_scorer(kind, more):
     assert plugins[PRECISE].params.token_processor_config.block_size_tokens == 32
     assert plugins["token-producer"].params.model_name == "m"
     assert "approx-prefix-cache-producer" in plugins
+
+
+async def test_a_listed_adapter_does_not_pass_for_the_base_model(fleet):
+    await fleet.start("bound")
+    listed = [{"id": "base", "parent": None}, {"id": "m", "parent": "base"}]
+    await fleet.publish(FIRST, SECOND)
+    assert await fleet.predicted() == 128
+    fleet.backend.handler = fixed(json.dumps({"data": listed}).encode())
+
+    async def unmatched():
+        return await fleet.predicted() == 0
+
+    await until(unmatched, timeout=45)

@@ -9,6 +9,7 @@ from zmq.asyncio import Context, Socket
 
 from epp.api import Endpoint, Endpoints
 
+from .adapters import learn_adapters
 from .events import MAX_BATCH_BYTES
 from .index import Index
 from .intake import Intake
@@ -61,6 +62,7 @@ class Feed:
         followers: dict[Endpoint, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             group.create_task(self._index.sweep(self.intake.metrics.size.set))
+            group.create_task(learn_adapters(self._index))
             if self._config.zmq_endpoint:
                 group.create_task(self._persist(self._listen))
             while True:
