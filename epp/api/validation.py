@@ -1,5 +1,6 @@
 """Checks a document against a model, and reports every problem by line and key."""
 
+import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -50,7 +51,8 @@ def describe(error: ErrorDetails) -> str:
     message = message.replace("Input should be", "expected")
     if isinstance(error["input"], dict | list):
         return message
-    return f"{message} (got {repr(error['input'])[:80]})"
+    given = re.sub(r"://.*@", "://***@", repr(error["input"])[:4096])  # a URL may hold a password
+    return f"{message} (got {given[:80]})"
 
 
 class Report:

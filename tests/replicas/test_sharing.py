@@ -212,6 +212,7 @@ async def test_password_and_tls(stack, tmp_path, monkeypatch, caplog):
     ("parameters", "said"),
     [
         ({}, "one of url and urlEnv"),
+        ({"url": ["redis://:hunter2@store"]}, "valid string"),
         ({"url": "http://:hunter2@store"}, "expected a URL"),
         ({"url": "redis://user:hunter/2@store"}, "percent-encoded"),
         ({"url": "redis://store?password=hunter2"}, "expected a URL"),
@@ -225,6 +226,11 @@ def test_a_mistake_is_named_without_the_password(parameters, said):
         pipeline(entry(SYNCER, **parameters), dataLayer=SYNCED)
     assert said in str(caught.value)
     assert "hunter" not in str(caught.value)
+
+
+def test_a_misplaced_url_is_quoted_without_its_password():
+    with pytest.raises(ConfigError, match=r"got 'redis://\*\*\*@store'"):
+        pipeline({"type": SYNCER, "parameters": "redis://:hunter2@store"})
 
 
 def test_the_v1_spelling_means_the_same():
