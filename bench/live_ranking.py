@@ -1,6 +1,6 @@
 """Sends one workload through a real Envoy and picker, and through the simulator, for each policy.
 
-The model servers are simulated in both. It takes about 40 s a policy.
+The model servers are simulated in both. It takes about 50 s a policy.
 """
 
 import asyncio
@@ -17,9 +17,9 @@ from epp.sim.replay import Scenario, replay
 from epp.sim.results import WARM_UP
 from epp.sim.server import MODEL_NAME, running_server
 from epp.sim.trace import BLOCK_TOKENS
-from epp.sim.workloads import shared_prefix
+from epp.sim.workloads import multi_turn
 
-SCENARIO = Scenario(shared_prefix(400, seed=1), rate=12, replicas=4, observed_share=0.05)
+SCENARIO = Scenario(multi_turn(800, seed=1), rate=18, replicas=4, observed_share=0.05)
 
 
 async def first_token_seconds(session, delay, traced):
