@@ -14,6 +14,7 @@ from epp.cli.check import CheckFlags
 from epp.cli.demo import DemoFlags
 from epp.cli.envoy_config import EnvoyConfigFlags
 from epp.cli.flags import flag
+from epp.cli.reload import Reloader
 from epp.cli.settings import Settings
 from epp.cli.simulate import SimulateFlags
 from epp.cli.up import UpSettings
@@ -136,6 +137,7 @@ async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
     profiles = [{"name": "decode", "plugins": []}]
     router = Router(runtime, pipeline(*counting, runtime=runtime, schedulingProfiles=profiles))
     Scraper(runtime, tick=1)
+    Reloader(Settings(), router, router.install, None)
     ExtProcService(router, Options())
     await router.close()
     metrics = runtime.telemetry.metrics.values()

@@ -25,7 +25,7 @@ from epp.kube.access import Authorizer
 from epp.kube.client import Api
 from epp.kube.lease import Election
 
-from . import configuration
+from . import configuration, reload
 from .certificates import GrpcCertificate, HttpCertificate
 from .eds import HostPublisher
 from .flags import UsageError, flag
@@ -81,7 +81,11 @@ class App:
             staleness=settings.metrics_staleness_threshold,
         )
         self.pool = self.runtime.pool
+        in_use = reload.content(settings)
         self.router = Router(self.runtime, self._pipeline())
+        self.reloader = reload.Reloader(settings, self.router, self._install, in_use)
+        self._scraper = Scraper(self.runtime, max(0.05, settings.refresh_metrics_interval))
+        self._publisher: HostPublisher | None = None
         stack.push_async_callback(self.router.close)
         options = Options(
             sample_rate=settings.response_sample_rate,
@@ -100,12 +104,11 @@ class App:
         return pipeline
 
     async def start(self, grpc_address: str) -> None:
-        scraper = Scraper(self.runtime, max(0.05, self.settings.refresh_metrics_interval))
-        scraper.use(self.router.pipeline.sources)
+        self._scraper.use(self.router.pipeline.sources)
         await self._discover()
-        self._background(scraper.run())
+        self._background(self._scraper.run())
         if self.settings.eds_file:
-            publisher = HostPublisher(self.settings.eds_file, self.router)
+            publisher = self._publisher = HostPublisher(self.settings.eds_file, self.router)
             try:
                 await publisher.write()
             except OSError as error:
@@ -114,6 +117,7 @@ class App:
                 ) from None
             self._background(publisher.run())
         await self._listen(grpc_address)
+        self._background(self.reloader.run())
         if self._election:  # last, so that a picker that cannot start never holds the Lease
             await self._stack.enter_async_context(self._election.standing())
         log.info(
@@ -124,6 +128,13 @@ class App:
             self.metrics_port,
             len(self.pool.endpoints),
         )
+
+    async def _install(self, pipeline: Pipeline) -> None:
+        self._scraper.use([])  # or the old sources would reconnect while they are being closed
+        await self.router.install(pipeline)
+        self._scraper.use(pipeline.sources)
+        if self._publisher:
+            self._publisher.changed.set()  # the handler's port may be another
 
     async def _discover(self) -> None:
         source = await open_source(self.settings, self.router.pipeline.discovery, self._stack)

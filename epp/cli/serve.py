@@ -11,6 +11,7 @@ from .settings import Settings
 def main(argv: list[str]) -> int:
     settings = Settings.parse(argv)
     logs.configure(settings)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     app.run(_serve(settings))
     return 0
 
@@ -24,6 +25,7 @@ async def _serve(settings: Settings) -> None:
         if starting.cancelled():
             return
         picker = starting.result()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, picker.reloader.ask)
         if await stopped == signal.SIGTERM:
             # A second signal cuts the drain short.
             draining = asyncio.create_task(picker.drain())

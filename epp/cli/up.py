@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -82,6 +83,8 @@ async def running_gateway(
         eds_file = Path(settings.eds_file or directory / "eds.yaml").absolute()
         settings = settings.model_copy(update={"eds_file": eds_file})
         async with app.running(settings, grpc_address=_LOOPBACK) as picker:
+            if settings.config_file and not sys.stderr.isatty():  # there, it means a hang-up
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, picker.reloader.ask)
             bootstrap = Bootstrap(
                 eds_file,
                 full_duplex=settings.full_duplex,

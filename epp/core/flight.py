@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from time import perf_counter
 
 from epp.api import Endpoint, Endpoints, Rejected, Request, Response
-from epp.api.instruments import Series
+from epp.api.instruments import MAX_LABEL_LENGTH, Series
 
 from . import headers
+from .decisions import Decision
 from .flow.bands import Ticket
 from .json_field import with_field
 from .pool import canonical, within
-from .profile import ProfileRun
 from .request_metrics import Labels
 from .router import Router
 from .telemetry import attempt_labels, in_flight_labels
@@ -40,9 +40,7 @@ class Flight:
         self.body = b""
         """What to forward. Whoever forwards it should empty it."""
         self.rewritten = False
-        self.runs: list[ProfileRun] = []
-        self.primary_run: ProfileRun | None = None
-        """The one whose picks are the destination."""
+        self.decision = Decision.about(request)
         self.response: Response | None = None
         """None until it is routed, and again once it has ended."""
         self._runtime = router.runtime
@@ -64,7 +62,7 @@ class Flight:
                 self._route_at_random()
                 return
             labels = self._read()
-            if self._queue.policy.queues:
+            if pipeline.flow.queues and self._queue.policy.queues:  # a reload may part them
                 await self._wait_for_turn(labels)
             elif request.priority < 0:
                 self._shed()
@@ -73,6 +71,7 @@ class Flight:
             if pipeline.awaits:
                 candidates = self._candidates()
             # Nothing awaits from here on, so the next request sees this one's pick.
+            self.decision.weigh(candidates)
             for step in pipeline.hooks.admit:
                 step.consult(request, candidates)
             self._dispatch(self._schedule(candidates), pipeline.destination_port)
@@ -80,13 +79,36 @@ class Flight:
             self.refused(error)
             raise
         finally:
+            self._record()
             if self._ticket:
                 (self._queue.routed if self.response else self._queue.leave)(self._ticket)
             request.body, request.prompts = b"", []
             for slot in pipeline.shared:
                 slot.pop(request)
 
+    def _record(self) -> None:
+        decision, request = self.decision, self.request
+        if decision.decided_at is not None:
+            return
+        decision.decided_at = self._runtime.now()
+        decision.model = request.model[:MAX_LABEL_LENGTH]
+        decision.target_model = request.target_model[:MAX_LABEL_LENGTH]
+        decision.priority = request.priority
+        if self.response is None:
+            decision.ended_at = decision.decided_at
+        else:
+            decision.endpoint, decision.destination = (
+                self.response.endpoint,
+                request.target_endpoint,
+            )
+            if match := self.pipeline.prefix_match.get(request):
+                decision.prompt_tokens = match.total
+                decision.matched_tokens = min(match.total, match.matched.get(decision.endpoint, 0))
+        self._runtime.decisions.add(decision)
+
     def refused(self, error: Rejected) -> None:
+        self.decision.refuse(error)
+        self._record()
         metrics = self._telemetry.requests
         metrics.failed(metrics.labels(self.request), _ERROR_CODES.get(error.status, "Internal"))
 
@@ -138,7 +160,10 @@ class Flight:
         parser = self.parser if self._ticket.waiting and request.prompts and request.body else None
         if parser:
             request.prompts = []
-        await self._ticket.turn
+        try:
+            await self._ticket.turn
+        finally:
+            self.decision.waited = self._runtime.now() - self._ticket.queued_at
         if parser:
             parser.parse.consult(request)
 
@@ -156,6 +181,7 @@ class Flight:
         found, cause = pool.endpoints, "the pool has no ready endpoint"
         if found and self.subset is not None:
             found, cause = within(found, self.subset), "no endpoint is in the proxy's subset hint"
+        self.decision.offered = found
         if found:
             found, cause = self.pipeline.screen(self.request, found), "every endpoint is sidelined"
         if not found:
@@ -163,18 +189,18 @@ class Flight:
         return found
 
     def _schedule(self, candidates: Endpoints) -> Endpoints:
-        request, attempts = self.request, self._telemetry.attempts
+        request, decision, attempts = self.request, self.decision, self._telemetry.attempts
         model = self._labels[1] if self._labels else ""
         started = perf_counter()
         try:
-            destination = self.pipeline.schedule(request, candidates, self.runs)
+            destination = self.pipeline.schedule(request, candidates, decision.runs)
         except Rejected:
             attempts.labels("failure", model, "", "", "").add()
             raise
         finally:
             self._telemetry.scheduling_time.observe(perf_counter() - started)
         attempts.labels("success", model, *attempt_labels(destination[0])).add()
-        self.primary_run = next((run for run in self.runs if run.picked is destination), None)
+        decision.primary = next((run for run in decision.runs if run.picked is destination), None)
         if "if-available" in _preferences(request.headers.get("prefer", "")):
             match = self.pipeline.prefix_match.get(request)
             if not match or not match.matched.get(destination[0]):
@@ -211,10 +237,9 @@ class Flight:
         status = sent.get(":status", "")
         response.status = int(status) if status.isdecimal() and len(status) == 3 else 200
         response.headers, response.served, response.observed = sent, canonical(served), observed
-        response.failed_over = response.served not in (
-            "",
-            self.request.target_endpoint.split(",")[0],
-        )
+        first = self.request.target_endpoint.partition(",")[0]
+        response.failed_over = response.served not in ("", first)
+        self.decision.status, self.decision.served = response.status, response.served
         response.streaming = "text/event-stream" in sent.get("content-type", "").lower()
         if not observed:
             _release(self._prefill_charges)  # a decode server answers once prefill is done
@@ -239,7 +264,7 @@ class Flight:
             step.attempt(self.request, response, data)
 
     def _first_token(self, response: Response, now: float) -> None:
-        response.first_token_at = now
+        response.first_token_at = self.decision.first_token_at = now
         _release(self._prefill_charges)
         if self._labels and response.status < 400:
             metrics = self._telemetry.requests
@@ -260,8 +285,9 @@ class Flight:
         if self.parser:
             for document in usage_in:
                 self.parser.read_usage.attempt(document, response.usage)
+        now = self.decision.ended_at = self._runtime.now()
+        self.decision.usage = response.usage if response.observed else None
         if self._labels:
-            now = self._runtime.now()
             self._telemetry.requests.ended(self._labels, self.request, response, self._size, now)
         for step in self.pipeline.hooks.done:
             step.attempt(self.request, response)

@@ -21,10 +21,8 @@ class Router:
         self.runtime = runtime
         self.pipeline = pipeline
         self.queue = Queue(runtime, pipeline.flow)
-        self._tasks = [asyncio.create_task(_run(step)) for step in pipeline.hooks.run]
-        self._pool_changed(runtime.pool.endpoints, ())
+        self._start()
         runtime.pool.listeners.append(self._pool_changed)
-        self._sync = self._start_sync()
 
     def _start_sync(self) -> asyncio.Task[None] | None:
         if not (syncer := self.pipeline.syncer):
@@ -40,15 +38,35 @@ class Router:
         )
         return self.runtime.replicas.start(link, self.queue.wake)
 
+    async def install(self, pipeline: Pipeline) -> None:
+        """Use it for new requests. Those under way end with the pipeline they began with."""
+        # First, so that the new plugins find the old ones' sockets free.
+        await self._stop(leave=pipeline.syncer is None)
+        self.pipeline = pipeline
+        self.queue.use(pipeline.flow)
+        plugins = {(plugin.name, plugin.host.type) for plugin in pipeline.plugins.values()}
+        for key in [key for key in self.runtime.kept if key[:2] not in plugins]:
+            del self.runtime.kept[key]
+        self._start()
+
+    def _start(self) -> None:
+        self._tasks = [asyncio.create_task(_run(step)) for step in self.pipeline.hooks.run]
+        self._pool_changed(self.runtime.pool.endpoints, ())
+        self._sync = self._start_sync()
+
     async def close(self) -> None:
+        await self._stop(leave=True)
+
+    async def _stop(self, leave: bool) -> None:
         if self._sync:
             self._sync.cancel()
             await asyncio.wait([self._sync], timeout=2)
-            await self.runtime.replicas.leave()
+            if leave:
+                await self.runtime.replicas.leave()
         for task in self._tasks:
             task.cancel()
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=2)
+            await asyncio.wait(self._tasks, timeout=1)
 
     def _pool_changed(self, added: Endpoints, removed: Endpoints) -> None:
         hooks = self.pipeline.hooks

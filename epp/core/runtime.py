@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
+from .decisions import Decisions
 from .pool import Pool
 from .replicas.sync import Replicas
 from .telemetry import Telemetry
@@ -24,6 +25,7 @@ class Runtime:
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)
+        self.decisions = Decisions()
         self.telemetry = Telemetry(self.pool, self.pool_name)
         scope = f"{self.namespace}/{self.pool_name}"
         self.replicas = Replicas(scope, self.pool, self.now, self.telemetry)

@@ -173,7 +173,7 @@ class Exchange:
         lb.fields[headers.DESTINATION].string_value = flight.request.target_endpoint
         if self.full_duplex and self._last_kind == "request_trailers":
             lb.fields[headers.HAS_TRAILERS].bool_value = True  # for a route in our bootstrap
-        if self._options.emit_scores and (run := flight.primary_run):
+        if self._options.emit_scores and (run := flight.decision.primary):
             lb[headers.SCORES] = {e.address: t for e, t in zip(run.scored, run.totals, strict=True)}
 
 

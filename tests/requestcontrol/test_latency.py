@@ -115,7 +115,7 @@ def slos(ttft):
 async def test_the_latency_scorer_ranks_the_best_group(strategy, ttft, scores):
     rig = await loaded_rig(entry("latency-scorer", headroomSelectionStrategy=strategy))
     flight = await rig.send("hi", headers=slos(ttft))
-    assert flight.runs[0].totals == pytest.approx(scores, abs=0.02)
+    assert flight.decision.runs[0].totals == pytest.approx(scores, abs=0.02)
 
 
 async def test_without_predictions_the_latency_scorer_blends_the_gauges():
@@ -123,7 +123,7 @@ async def test_without_predictions_the_latency_scorer_blends_the_gauges():
     rig = Rig(producer, entry("latency-scorer", compositeKVWeight=2))
     for each, reading in zip(rig.endpoints, (Reading(0, 0, 0.5), Reading(4, 0, 0)), strict=True):
         rig.runtime.pool.report(each, reading)
-    assert (await rig.send("hi")).runs[0].totals == pytest.approx([0.5, 0.5])
+    assert (await rig.send("hi")).decision.runs[0].totals == pytest.approx([0.5, 0.5])
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ async def test_without_predictions_the_latency_scorer_blends_the_gauges():
 async def test_the_tier_filter(epsilon, ttft, kept):
     rig = await loaded_rig(entry("slo-headroom-tier-filter", epsilonExploreNeg=epsilon))
     flight = await rig.send("hi", headers=slos(ttft))
-    assert "".join(e.name for e in flight.runs[0].scored) == kept
+    assert "".join(e.name for e in flight.decision.runs[0].scored) == kept
 
 
 async def test_the_admitter_sheds_only_what_cannot_meet_its_slo():

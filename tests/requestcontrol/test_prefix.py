@@ -95,7 +95,7 @@ async def cached(rig, prompt, **fields):
     """Send a prompt, and give the share of it that its pick was thought to have."""
     flight = await rig.send(prompt, **fields)
     flight.finish()
-    return max(flight.primary_run.totals)
+    return max(flight.decision.primary.totals)
 
 
 async def test_a_conversation_stays_where_it_began():

@@ -26,11 +26,11 @@ def measured(*values):
 
 
 def scores(flight):
-    return list(flight.runs[0].columns[0][2])
+    return list(flight.decision.runs[0].columns[0][2])
 
 
 def survivors(flight):
-    return "".join(e.name for e in flight.runs[0].scored)
+    return "".join(e.name for e in flight.decision.runs[0].scored)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ async def test_the_prefix_decider_prefills_what_decode_lacks(parameters, expecte
 )
 async def test_stage_order(parameters, order):
     flight = await rig_of(**parameters).send()
-    assert [run.name for run in flight.runs] == order
+    assert [run.name for run in flight.decision.runs] == order
     assert flight.response.endpoint.name == "decode"
 
 

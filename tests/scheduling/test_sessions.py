@@ -16,7 +16,7 @@ def by_id(kind, **config):
 
 async def preferred(rig, headers=SESSION):
     flight = await rig.send(headers=headers)
-    run = flight.runs[0]
+    run = flight.decision.runs[0]
     return "".join(e.name for e, s in zip(run.scored, run.columns[0][2], strict=True) if s)
 
 

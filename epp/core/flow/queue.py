@@ -82,6 +82,13 @@ class Queue:
         self._alarm_at = self._now() + delay
         self._alarm = self._loop.call_later(delay, self._ring)
 
+    def use(self, policy: FlowPolicy) -> None:
+        """Waiting requests keep their places, unless the new config has no queue."""
+        self.policy = policy
+        for ticket in [] if policy.queues else list(self.waiting()):
+            self._end_wait(ticket, "Dispatched")
+        self.wake()
+
     def close(self) -> None:
         self._closed = True
         for ticket in list(self.waiting()):
@@ -128,14 +135,11 @@ class Queue:
 
     def _release_one(self) -> bool:
         policy, priority = self.policy, max(self.bands)
-        if not policy.queues:  # the gate was turned off under these requests
-            ticket = next(self.waiting())
-        else:
-            known = sorted({*policy.listed, *self._pool.priorities, *self.bands}, reverse=True)
-            if self.saturation()["effective"] >= policy.ceiling(priority, known):
-                return False
-            band = self.bands[priority]
-            ticket = band.flows[policy.band(priority).choose(priority, band.heads)][0]
+        known = sorted({*policy.listed, *self._pool.priorities, *self.bands}, reverse=True)
+        if self.saturation()["effective"] >= policy.ceiling(priority, known):
+            return False
+        band = self.bands[priority]
+        ticket = band.flows[policy.band(priority).choose(priority, band.heads)][0]
         self._released[ticket] = ticket.request
         self._end_wait(ticket, "Dispatched")
         return True

@@ -1,0 +1,94 @@
+"""What happened to recent requests. Recording keeps references; explaining does the work."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from epp.api import Endpoint, Endpoints, Metrics, Rejected, Request, Usage
+from epp.api.instruments import MAX_LABEL_LENGTH
+
+from .profile import ProfileRun
+
+MAX_DECISIONS = 2000
+MAX_CELLS = 1_000_000  # one endpoint's value in one column: some 20 bytes
+
+
+@dataclass(slots=True, eq=False)
+class Decision:
+    """It holds no header, body or prompt. Times are on the host's clock."""
+
+    id: str
+    path: str
+    arrived: float
+    model: str = ""
+    target_model: str = ""
+    priority: int = 0
+    waited: float = 0.0
+
+    decided_at: float | None = None
+    offered: Endpoints = ()
+    """The pool, or the part of it in the subset hint."""
+    candidates: Endpoints = ()
+    """Those that screening left. The next three are theirs, as they were."""
+    metrics: Sequence[Metrics] = ()
+    scraped_at: Sequence[float] = ()
+    in_flight: Sequence[int] = ()
+    runs: list[ProfileRun] = field(default_factory=list)
+    primary: ProfileRun | None = None
+    """The run whose picks are the destination."""
+    endpoint: Endpoint | None = None
+    destination: str = ""
+    prompt_tokens: int = 0
+    matched_tokens: int = 0
+
+    refusal: tuple[int, str, str] | None = None
+    """The status, the message and the reason."""
+    status: int = 0
+    served: str = ""
+    first_token_at: float | None = None
+    ended_at: float | None = None
+    usage: Usage | None = None
+
+    @classmethod
+    def about(cls, request: Request) -> "Decision":
+        return cls(request.id[:MAX_LABEL_LENGTH], request.path[:MAX_LABEL_LENGTH], request.arrived)
+
+    def weigh(self, candidates: Endpoints) -> None:
+        self.candidates = candidates
+        self.metrics = [e.metrics for e in candidates]
+        self.scraped_at = [e.scraped_at for e in candidates]
+        self.in_flight = [e.in_flight for e in candidates]
+
+    def refuse(self, error: Rejected) -> None:
+        # Not the exception, whose traceback holds the body.
+        self.refusal = error.status, str(error.message)[:1000], error.reason
+
+    @property
+    def cells(self) -> int:
+        columns = sum(len(run.survivors) + len(run.columns) + 1 for run in self.runs)
+        return len(self.offered) * (columns + 4)
+
+
+class Decisions:
+    """A ring, oldest first. A large pool makes it shorter."""
+
+    def __init__(self) -> None:
+        self.recent: deque[Decision] = deque()
+        self.count = 0
+        """Of all there have been."""
+        self._cells = 0
+
+    def add(self, decision: Decision) -> None:
+        self.recent.append(decision)
+        self.count += 1
+        self._cells += decision.cells
+        while len(self.recent) > 1 and (
+            len(self.recent) > MAX_DECISIONS or self._cells > MAX_CELLS
+        ):
+            self._cells -= self.recent.popleft().cells
+
+    def find(self, request_id: str) -> Decision | None:
+        """The latest, since clients choose ids."""
+        return next(
+            (d for d in reversed(self.recent) if d.id == request_id[:MAX_LABEL_LENGTH]), None
+        )
