@@ -6,7 +6,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY epp epp
 COPY plugins plugins
 RUN python3 -m venv --without-pip /opt/epp
-RUN python3 -m pip --python /opt/epp/bin/python install --constraint constraints.txt .
+RUN python3 -m pip --python /opt/epp/bin/python install --constraint constraints.txt .[otel]
 
 FROM ${BASE}
 COPY --from=build /opt/epp /opt/epp

@@ -14,9 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# No test, and no process that one starts, may find the cluster of whoever runs the suite.
+# No test, and no process that one starts, may find the cluster or collector of whoever runs it.
 for name in list(os.environ):
-    if name.startswith("KUBERNETES_") or name in ("NAMESPACE", "POD_NAME"):
+    if name.startswith(("KUBERNETES_", "OTEL_")) or name in ("NAMESPACE", "POD_NAME"):
         del os.environ[name]
 os.environ["KUBECONFIG"] = os.environ["EPP_SERVICE_ACCOUNT_DIR"] = "/nonexistent"
 

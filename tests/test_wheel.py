@@ -60,9 +60,13 @@ def test_the_image_runs_the_picker_and_with_the_envoy_extra_the_demo(tmp_path):
         return run(entry_point, *arguments, cwd=tmp_path, env=bare)
 
     assert "Broken" not in epp("plugins")
+    [page] = prefix.glob("lib/*/site-packages/epp/admin/page")
+    assert sorted(os.listdir(page)) == sorted(os.listdir(ROOT / "epp/admin/page"))
     assert "--endpoint-selector" in epp("--help")
+    assert "--address" in epp("probe", "--help")
+    run(prefix / "bin/python", "-c", "import opentelemetry.exporter.otlp.proto.grpc", cwd=tmp_path)
 
-    replay(steps("RUN")[-1] + "[envoy]")
+    replay(steps("RUN")[-1].replace("[otel]", "[envoy]"))
     shutil.rmtree(workdir)
     output = epp("demo", "--duration", "2s")
     assert re.search(r"\b[1-9]\d* \w+, 0 failed", output.partition("Summary")[2]), output

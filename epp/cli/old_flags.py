@@ -1,6 +1,5 @@
 """Upstream's flags that have no effect here, or that are plugin parameters today."""
 
-import os
 from typing import Any
 
 from epp.api import Duration
@@ -34,7 +33,6 @@ class OldFlags(Flags):
     zap_devel: bool = False
     zap_stacktrace_level: str = ""
     zap_time_encoding: str = ""
-    tracing: bool = True
     health_checking: bool = True
     enable_grpc_stream_metrics: bool = True
 
@@ -62,6 +60,4 @@ class OldFlags(Flags):
         for name in ("health_checking", "enable_grpc_stream_metrics"):
             if not getattr(self, name):
                 found.append(f"{flag(name)}=false has no effect: it is always on")
-        if self.tracing and os.environ.get("OTEL_TRACES_EXPORTER", "") not in ("", "none"):
-            found.append("--tracing and OTEL_TRACES_EXPORTER have no effect: no traces are made")
         return found

@@ -1,14 +1,17 @@
 """What happened to recent requests. Recording keeps references; explaining does the work."""
 
+import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epp.api import Endpoint, Endpoints, Metrics, Rejected, Request, Usage
+from epp.api import Endpoint, Endpoints, Metrics, PrefixMatch, Rejected, Request, Usage
 from epp.api.instruments import MAX_LABEL_LENGTH
 
 from .profile import ProfileRun
 
+log = logging.getLogger(__name__)
+VERBOSE = 15  # the log level of --v 3
 MAX_DECISIONS = 2000
 MAX_CELLS = 1_000_000  # one endpoint's value in one column: some 20 bytes
 
@@ -24,6 +27,8 @@ class Decision:
     target_model: str = ""
     priority: int = 0
     waited: float = 0.0
+    probe: bool = False
+    """Only a question: nothing was sent or counted."""
 
     decided_at: float | None = None
     offered: Endpoints = ()
@@ -50,14 +55,31 @@ class Decision:
     usage: Usage | None = None
 
     @classmethod
-    def about(cls, request: Request) -> "Decision":
-        return cls(request.id[:MAX_LABEL_LENGTH], request.path[:MAX_LABEL_LENGTH], request.arrived)
+    def about(cls, request: Request, probe: bool = False) -> "Decision":
+        return cls(
+            request.id[:MAX_LABEL_LENGTH],
+            request.path[:MAX_LABEL_LENGTH],
+            request.arrived,
+            probe=probe,
+        )
 
     def weigh(self, candidates: Endpoints) -> None:
         self.candidates = candidates
         self.metrics = [e.metrics for e in candidates]
         self.scraped_at = [e.scraped_at for e in candidates]
         self.in_flight = [e.in_flight for e in candidates]
+
+    def settle(self, request: Request, match: PrefixMatch | None, now: float) -> None:
+        """Routing is over, with a pick or without."""
+        self.decided_at = now
+        self.model = request.model[:MAX_LABEL_LENGTH]
+        self.target_model = request.target_model[:MAX_LABEL_LENGTH]
+        self.priority = request.priority
+        if self.endpoint is None or self.probe:
+            self.ended_at = now
+        if self.endpoint and match:
+            self.prompt_tokens = match.total
+            self.matched_tokens = min(match.total, match.matched.get(self.endpoint, 0))
 
     def refuse(self, error: Rejected) -> None:
         # Not the exception, whose traceback holds the body.
@@ -81,6 +103,8 @@ class Decisions:
     def add(self, decision: Decision) -> None:
         self.recent.append(decision)
         self.count += 1
+        if log.isEnabledFor(VERBOSE):
+            _log(decision)
         self._cells += decision.cells
         while len(self.recent) > 1 and (
             len(self.recent) > MAX_DECISIONS or self._cells > MAX_CELLS
@@ -92,3 +116,13 @@ class Decisions:
         return next(
             (d for d in reversed(self.recent) if d.id == request_id[:MAX_LABEL_LENGTH]), None
         )
+
+
+def _log(d: Decision) -> None:
+    fields: dict[str, object] = {"id": d.id, "model": d.model, "wait_s": round(d.waited, 4)}
+    if d.endpoint:
+        fields["pick"] = d.endpoint.address
+    if d.refusal:  # not its message, in which a plugin might quote the request
+        fields["status"], _, fields["reason"] = d.refusal
+    what = "refused" if d.refusal else "routed" if d.endpoint else "abandoned"
+    log.log(VERBOSE, "%s %s", "probe" if d.probe else "request", what, extra={"fields": fields})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from time import perf_counter
 
 from epp.api import Endpoint, Endpoints, Rejected, Request, Response
-from epp.api.instruments import MAX_LABEL_LENGTH, Series
+from epp.api.instruments import Series
 
 from . import headers
 from .decisions import Decision
@@ -31,7 +31,7 @@ Charge = tuple[Endpoint, Series]
 class Flight:
     """Whoever creates one must call `finish`, however the request ends."""
 
-    def __init__(self, router: Router, request: Request) -> None:
+    def __init__(self, router: Router, request: Request, probe: bool = False) -> None:
         self.request = request
         self.pipeline = router.pipeline
         self.parser = self.pipeline.parser_for(request.path)
@@ -40,7 +40,7 @@ class Flight:
         self.body = b""
         """What to forward. Whoever forwards it should empty it."""
         self.rewritten = False
-        self.decision = Decision.about(request)
+        self.decision = Decision.about(request, probe)
         self.response: Response | None = None
         """None until it is routed, and again once it has ended."""
         self._runtime = router.runtime
@@ -62,9 +62,10 @@ class Flight:
                 self._route_at_random()
                 return
             labels = self._read()
-            if pipeline.flow.queues and self._queue.policy.queues:  # a reload may part them
+            queues = pipeline.flow.queues and self._queue.policy.queues  # a reload may part them
+            if queues and labels:
                 await self._wait_for_turn(labels)
-            elif request.priority < 0:
+            elif not queues and request.priority < 0:
                 self._shed()
             candidates = self._candidates()
             await pipeline.produce(request, candidates)
@@ -87,30 +88,17 @@ class Flight:
                 slot.pop(request)
 
     def _record(self) -> None:
-        decision, request = self.decision, self.request
-        if decision.decided_at is not None:
-            return
-        decision.decided_at = self._runtime.now()
-        decision.model = request.model[:MAX_LABEL_LENGTH]
-        decision.target_model = request.target_model[:MAX_LABEL_LENGTH]
-        decision.priority = request.priority
-        if self.response is None:
-            decision.ended_at = decision.decided_at
-        else:
-            decision.endpoint, decision.destination = (
-                self.response.endpoint,
-                request.target_endpoint,
-            )
-            if match := self.pipeline.prefix_match.get(request):
-                decision.prompt_tokens = match.total
-                decision.matched_tokens = min(match.total, match.matched.get(decision.endpoint, 0))
-        self._runtime.decisions.add(decision)
+        if self.decision.decided_at is None:
+            match = self.pipeline.prefix_match.get(self.request)
+            self.decision.settle(self.request, match, self._runtime.now())
+            self._runtime.decisions.add(self.decision)
 
     def refused(self, error: Rejected) -> None:
         self.decision.refuse(error)
         self._record()
-        metrics = self._telemetry.requests
-        metrics.failed(metrics.labels(self.request), _ERROR_CODES.get(error.status, "Internal"))
+        if not self.decision.probe:
+            metrics = self._telemetry.requests
+            metrics.failed(metrics.labels(self.request), _ERROR_CODES.get(error.status, "Internal"))
 
     def _route_at_random(self) -> None:
         """For a request without a body, such as GET /v1/models."""
@@ -118,7 +106,8 @@ class Flight:
         self.request.picks[""] = picked
         self._dispatch(picked, None)
 
-    def _read(self) -> Labels:
+    def _read(self) -> Labels | None:
+        """Parse it. A probe gets no labels, since it is neither queued nor counted."""
         request, sent = self.request, self.request.headers
         self.body = request.body
         opaque = sent.get("content-encoding", "identity").lower() not in ("identity", "") or (
@@ -137,7 +126,8 @@ class Flight:
         for step in self.pipeline.hooks.request:
             step.consult(request)
         request.fairness_id = request.fairness_id or "default-flow"
-        self._labels = self._telemetry.requests.labels(request)
+        if not self.decision.probe:
+            self._labels = self._telemetry.requests.labels(request)
         return self._labels
 
     def _rewrite(self) -> None:
@@ -146,7 +136,8 @@ class Flight:
         name, target = by_rule or ("", request.headers.get(headers.MODEL_REWRITE, ""))
         if target and (target == request.model or self._set_field("model", target)):
             request.target_model = target
-            self._telemetry.rewrites.labels(name, request.model, target).add()
+            if not self.decision.probe:
+                self._telemetry.rewrites.labels(name, request.model, target).add()
 
     def _set_field(self, key: str, value: str | int) -> bool:
         if body := with_field(self.body, key, value):
@@ -195,11 +186,14 @@ class Flight:
         try:
             destination = self.pipeline.schedule(request, candidates, decision.runs)
         except Rejected:
-            attempts.labels("failure", model, "", "", "").add()
+            if not decision.probe:
+                attempts.labels("failure", model, "", "", "").add()
             raise
         finally:
-            self._telemetry.scheduling_time.observe(perf_counter() - started)
-        attempts.labels("success", model, *attempt_labels(destination[0])).add()
+            if not decision.probe:
+                self._telemetry.scheduling_time.observe(perf_counter() - started)
+        if not decision.probe:
+            attempts.labels("success", model, *attempt_labels(destination[0])).add()
         decision.primary = next((run for run in decision.runs if run.picked is destination), None)
         if "if-available" in _preferences(request.headers.get("prefer", "")):
             match = self.pipeline.prefix_match.get(request)
@@ -211,6 +205,9 @@ class Flight:
         request, first = self.request, destination[0]
         addresses = (e.address_at(port) if port else e.address for e in destination)
         request.target_endpoint = ",".join(dict.fromkeys(addresses))
+        self.decision.endpoint, self.decision.destination = first, request.target_endpoint
+        if self.decision.probe:
+            return
         self.response = Response(first, self._runtime.now())
         self._charges = [self._charge(first)]
         for name, picked in request.picks.items():

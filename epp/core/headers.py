@@ -10,6 +10,10 @@ OBJECTIVE = "x-llm-d-inference-objective"
 FAIRNESS_ID = "x-llm-d-inference-fairness-id"
 MODEL_REWRITE = "x-llm-d-model-name-rewrite"
 
+# gRPC metadata: the mark on the stream of `epp probe`, and the picker's answer to it.
+PROBE = "x-epp-probe"
+PROBE_STALENESS = "x-epp-staleness-seconds"
+
 # These steer traffic, so a client's own values are removed.
 PICKER_ONLY = (
     DESTINATION,

@@ -38,9 +38,12 @@ class State(Enum):
 class Exchange:
     """Call `close` when the stream ends, however it ends."""
 
-    def __init__(self, first: pb.ProcessingRequest, router: Router, options: Options) -> None:
+    def __init__(
+        self, first: pb.ProcessingRequest, router: Router, options: Options, probe: bool = False
+    ) -> None:
         self.state = State.RECEIVING
-        self.flight = Flight(router, _request(first, router.runtime.now()))
+        self.flight = Flight(router, _request(first, router.runtime.now()), probe)
+        self._end_span = options.spans.begin(self.flight) if options.spans and not probe else None
         self.replying = False
         """Set by the server while replies are on their way."""
         self._options = options
@@ -140,6 +143,8 @@ class Exchange:
     def close(self) -> None:
         self._forwarded()
         self._response.finish(complete=False)
+        if self._end_span:
+            self._end_span()
 
     def _forwarded(self) -> None:
         self.state = State.FORWARDED

@@ -1,8 +1,12 @@
 """What all the streams of one server share."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from epp.api import Rejected
+
+if TYPE_CHECKING:
+    from .spans import Spans
 
 MAX_BODY_BYTES = 64 << 20
 
@@ -15,6 +19,7 @@ class Options:
     emit_scores: bool = False
     max_body_bytes: int = MAX_BODY_BYTES
     max_buffered_bytes: int = 1 << 30
+    spans: "Spans | None" = None
     buffered_bytes: int = 0
     """Of the request bodies that are being received, queued or sent back."""
 

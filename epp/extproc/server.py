@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from epp.api import Metric, Rejected
+from epp.core import headers
 from epp.core.flow.queue import shutting_down
 from epp.core.router import Router
 from epp.core.steps import explain
@@ -94,9 +95,12 @@ class ExtProcService:
         opened = self.last_opened = self._router.runtime.now()
         code = "OK"
         try:
+            if probe := any(key == headers.PROBE for key, _ in context.invocation_metadata() or ()):
+                staleness = str(self._router.runtime.staleness)
+                await context.send_initial_metadata(((headers.PROBE_STALENESS, staleness),))
             first = await _read(context)
             if first is not None:
-                self.streams[task] = exchange = Exchange(first, self._router, self._options)
+                self.streams[task] = exchange = Exchange(first, self._router, self._options, probe)
                 await self._converse(exchange, first, context)
         except asyncio.CancelledError:
             if task not in self._dismissed:
@@ -136,7 +140,8 @@ class ExtProcService:
                 next_read = None
                 if exchange.state is State.ROUTING:
                     next_read = await self._route(exchange, context)
-                if exchange.state is State.REFUSED:
+                # A probe ends its own stream: its client would lose a refusal to our reset.
+                if exchange.state is State.REFUSED and not exchange.flight.decision.probe:
                     return
                 message = await (next_read or _read(context))
         finally:
@@ -161,7 +166,8 @@ class ExtProcService:
         except Rejected as error:
             replies = exchange.refuse(error)
             error.__traceback__ = error.__context__ = None  # or a cycle holds on to the body
-        self._request_time.observe(perf_counter() - started)
+        if not exchange.flight.decision.probe:
+            self._request_time.observe(perf_counter() - started)
         await _write(context, replies)
         return reading
 

@@ -80,12 +80,6 @@ def test_the_variables_of_services_are_not_settings(command, monkeypatch):
     assert command.parse([]) == before
 
 
-def test_tracing_warns_only_where_traces_are_expected(monkeypatch):
-    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
-    assert Settings.parse(["--tracing=false"]).warnings() == []
-    assert "no traces are made" in Settings.parse(["--tracing=true"]).warnings()[0]
-
-
 def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
     monkeypatch.setenv("EPP_GRPC_PORT", "high")
     with pytest.raises(UsageError) as caught:

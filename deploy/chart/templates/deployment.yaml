@@ -27,8 +27,6 @@ spec:
       labels: {{- include "epp.labels" . | nindent 8 }}
       annotations:
         kubectl.kubernetes.io/default-container: picker
-        # The picker reads its config at start, so a new config needs new pods.
-        checksum/config: {{ include "epp.config" . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "epp.name" . }}

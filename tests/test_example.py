@@ -1,0 +1,51 @@
+"""What a plugin's author uses: `epp.testing`, and the example package."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from epp.api import ConfigError, Rejected, Scorer
+from epp.testing import make_endpoint, make_plugin, route
+from tests.support.plugins import config_text, entry
+
+EXAMPLE = Path(__file__).parent.parent / "examples/zone-scorer"
+
+
+class Broken(Scorer):
+    def score(self, request, endpoints):
+        raise ValueError
+
+
+async def test_the_helpers_hide_no_failure():
+    busy, idle = make_endpoint(waiting=9), make_endpoint(waiting=1)
+    assert await route(config_text("queue-scorer"), [busy, idle]) is idle
+    with pytest.raises(Rejected, match="no ready endpoint"):
+        await route(config_text("queue-scorer"), [])
+    with pytest.raises(AssertionError, match="Broken failed"):
+        await route(config_text(f"{__name__}:Broken"), [idle])
+    with pytest.raises(ConfigError, match="wieght"):
+        make_plugin(Broken, wieght=1)
+
+
+async def test_the_example_installs_passes_its_tests_and_routes(stack, tmp_path):
+    source, target = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
+    env = {"PYTHONPATH": str(target)}
+
+    def python(*arguments):
+        command = [sys.executable, "-m", *arguments]
+        subprocess.run(command, cwd=tmp_path, env={**os.environ, **env}, check=True)
+
+    python("pip", "install", "--quiet", "--no-compile", f"--target={target}", source)
+    (source / "zone_scorer.py").unlink()  # so that only the installed one can be found
+    python("pytest", "--quiet", "--disable-plugin-autoload", source)
+
+    for zone in ("east", "west"):
+        (await stack.add_backend(zone)).labels = {"zone": zone}
+    discovery, layer = stack.list_endpoints(stack.backends)
+    config = config_text(discovery, entry("zone-scorer", zone="west"), dataLayer=layer)
+    await stack.start(config=config, env=env)
+    assert await stack.spread(10) == {"west": 10}
