@@ -8,8 +8,8 @@ from .reader import ForecastReader
 OWN_PREFILL = 0.5
 OWN_WAIT = 16.0
 DISCARD = 8.0
-DISCARD_WHEN_IDLE = 4.0
-CONTEXT = 2.0
+DISCARD_WHEN_IDLE = 8.0
+CONTEXT = 4.0
 _UNKNOWN = Server()
 
 
