@@ -13,7 +13,9 @@ from epp.cli import plugins
 from epp.cli.check import CheckFlags
 from epp.cli.demo import DemoFlags
 from epp.cli.envoy_config import EnvoyConfigFlags
+from epp.cli.explain import ExplainFlags
 from epp.cli.flags import flag
+from epp.cli.probe import ProbeFlags
 from epp.cli.reload import Reloader
 from epp.cli.settings import Settings
 from epp.cli.simulate import SimulateFlags
@@ -119,7 +121,8 @@ def test_the_default_policy_is_the_one_shown():
 
 def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
     known = flags_of(Settings, UpSettings, DemoFlags, EnvoyConfigFlags, CheckFlags, SimulateFlags)
-    known |= {"--help", "--version"}
+    known |= flags_of(ProbeFlags)
+    known |= {"--help", "--version"} | flags_of(ExplainFlags)
     assert mentions(FLAG) - known - OTHER_PROGRAMS_FLAGS == set()
     assert flags_of(Settings) - mentions(FLAG, "docs/configuration.md") == set()
 

@@ -1,6 +1,8 @@
 """A decision as JSON. It shows what was recorded, and runs no plugin again."""
 
+import asyncio
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from math import isfinite
@@ -40,6 +42,14 @@ def brief(decision: Decision, now: float) -> Json:
         "usage": d.usage and asdict(d.usage),
         "summary": _summary(d, runner_up),
     }
+
+
+async def briefs(decisions: Iterable[Decision], now: Callable[[], float]) -> list[Json]:
+    rows = []
+    for decision in decisions:
+        rows.append(brief(decision, now()))
+        await asyncio.sleep(0)  # each looks at every endpoint's score, so let requests through
+    return rows
 
 
 def full(decision: Decision, now: float) -> Json:
@@ -95,6 +105,8 @@ def _dropped(before: Endpoints, after: Endpoints) -> list[str]:
 
 
 def _outcome(d: Decision) -> str:
+    if d.probe:
+        return "probe"
     if d.refusal:
         return "refused"
     if d.ended_at is None:
@@ -121,7 +133,8 @@ def _summary(d: Decision, runner_up: Endpoint | None) -> str:
         return f"Refused with {d.refusal[0]}{waited}: {d.refusal[1]}."
     if d.endpoint is None:
         return f"The client left{waited}, before an endpoint was picked."
-    sentence = f"Sent to {d.endpoint.address}{waited} {_why(d, runner_up)}"
+    sent = "Would be sent" if d.probe else "Sent"
+    sentence = f"{sent} to {d.endpoint.address}{waited} {_why(d, runner_up)}"
     if d.matched_tokens:
         share = d.matched_tokens / d.prompt_tokens
         sentence += f"; it was thought to have {share:.0%} of the prompt cached"

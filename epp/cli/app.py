@@ -11,6 +11,7 @@ import grpc
 import uvloop
 
 from epp.admin.health import add_health
+from epp.admin.status import Status
 from epp.admin.web import application
 from epp.core.builder import build_pipeline
 from epp.core.discovery import Follower
@@ -25,9 +26,10 @@ from epp.kube.access import Authorizer
 from epp.kube.client import Api
 from epp.kube.lease import Election
 
-from . import configuration, reload
+from . import configuration, reload, tracing
 from .certificates import GrpcCertificate, HttpCertificate
 from .eds import HostPublisher
+from .effective import public_yaml
 from .flags import UsageError, flag
 from .pool_source import open_source
 from .ports import serving_grpc, serving_http
@@ -93,6 +95,7 @@ class App:
             emit_scores=settings.emit_endpoint_scores,
             max_body_bytes=settings.max_body_size,
             max_buffered_bytes=settings.max_buffered_size,
+            spans=tracing.start(stack) if settings.tracing else None,
         )
         self._service = ExtProcService(self.router, options)
 
@@ -185,7 +188,9 @@ class App:
             mounted = HttpCertificate(settings.metrics_cert_dir, settings.metrics_client_ca_file)
             self._background(mounted.follow())
             context = mounted.context
-        routes = application(self.runtime.telemetry, authorize)
+        status = Status(self.router, public_yaml)
+        self._background(status.history.run())
+        routes = application(status, authorize)
         self.metrics_port = await self._stack.enter_async_context(
             serving_http(routes, settings.bind_address, settings.metrics_port, context)
         )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
@@ -82,6 +83,7 @@ def _settings(flags: DemoFlags, servers: Sequence[ModelServer]) -> UpSettings:
     argv = [
         f"--endpoints={','.join(server.address for server in servers)}",
         f"--port={flags.port}",
+        "--response-sample-rate=1",  # so that the status page has every first token
         f"--full-duplex={flags.full_duplex}".lower(),
     ]
     if flags.config_file:
@@ -94,10 +96,17 @@ def _introduction(gateway: Gateway, flags: DemoFlags) -> str:
     return (
         f"{flags.users} simulated users chat with {flags.servers} simulated model servers,"
         " through a real Envoy and the picker.\nJoin in from another terminal:\n\n"
-        f"  curl {gateway.url}/v1/chat/completions"
-        f" -H 'content-type: application/json' -d '{body}'\n\n"
-        f"Metrics are at {gateway.metrics_url}\nCtrl-C stops.\n"
+        f"  curl {gateway.url}/v1/chat/completions -H 'x-request-id: hello'"
+        f" -H 'content-type: application/json' -d '{body}'\n"
+        f"  {_program()} explain hello --url {gateway.admin_url}\n\n"
+        f"The status page is at {gateway.admin_url}/debug/\n"
+        f"Metrics are at {gateway.admin_url}/metrics\nCtrl-C stops.\n"
     )
+
+
+def _program() -> str:
+    """In full, since under `make demo` the other terminal has no epp on its PATH."""
+    return shlex.join([sys.executable, "-m", "epp"])
 
 
 @contextmanager

@@ -10,7 +10,17 @@ from epp.api.validation import suggest
 
 from .flags import UsageError
 
-COMMANDS = ("check", "demo", "envoy-config", "plugins", "schema", "simulate", "up")
+COMMANDS = (
+    "check",
+    "demo",
+    "envoy-config",
+    "explain",
+    "plugins",
+    "probe",
+    "schema",
+    "simulate",
+    "up",
+)
 
 
 def main() -> int:

@@ -23,6 +23,8 @@ class Settings(OldFlags):
       epp demo           try it, with simulated model servers
       epp up             run Envoy and the picker in front of your servers
       epp envoy-config   print a bootstrap for Envoy
+      epp explain        say why a recent request went where it did
+      epp probe          ask a running picker where a request would go
       epp simulate       compare policies on a trace
       epp plugins        list the plugins, or show one's parameters
       epp check          check configs offline, or print them in today's spelling
@@ -102,9 +104,11 @@ class Settings(OldFlags):
     """An older scrape no longer counts."""
 
     v: int = 2
-    """Verbosity: 2 is normal, and 4 or more is debug."""
+    """Verbosity: 2 is normal, 3 adds a line for each decision, and 4 or more is debug."""
     zap_log_level: str = Field(default="", pattern=r"^(?i:|debug|info|error|panic|\d+)$")
     """debug, info, error, panic or a number. It overrides --v."""
+    tracing: bool = True
+    """Make OpenTelemetry spans, if the OTEL_* variables name an exporter."""
 
     @field_validator("endpoints")
     @classmethod

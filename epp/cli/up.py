@@ -52,7 +52,8 @@ class Gateway:
 
     envoy: Envoy
     url: str
-    metrics_url: str
+    admin_url: str
+    """The picker's metrics port."""
     endpoints: list[str]
 
     async def until(self, stop: asyncio.Future[int], timeout: float | None = None) -> None:
@@ -100,10 +101,11 @@ async def running_gateway(
                 starting = None
                 host = settings.bind_address
                 host = f"[{host}]" if ":" in host else host
+                scheme = "https" if settings.metrics_cert_dir else "http"
                 yield Gateway(
                     envoy,
                     url=f"http://{host}:{envoy.port}",
-                    metrics_url=f"http://{host}:{picker.metrics_port}/metrics",
+                    admin_url=f"{scheme}://{host}:{picker.metrics_port}",
                     endpoints=[endpoint.address for endpoint in picker.pool.endpoints],
                 )
 
@@ -123,7 +125,8 @@ async def _serve(settings: UpSettings) -> None:
     async with running_gateway(settings, stop) as gateway:
         print(
             f"Send requests to {gateway.url}",
-            f"Metrics are at {gateway.metrics_url}",
+            f"The status page is at {gateway.admin_url}/debug/",
+            f"Metrics are at {gateway.admin_url}/metrics",
             f"Endpoints: {', '.join(gateway.endpoints) or 'none yet'}",
             "Ctrl-C stops.",
             sep="\n",

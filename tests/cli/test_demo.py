@@ -17,6 +17,10 @@ async def test_the_demo_shows_cache_hits_and_its_curl_line_works():
         curl = (await demo.says(r"curl .*"))[0]
         reply = await asyncio.to_thread(subprocess.check_output, curl, shell=True, timeout=60)
         assert json.loads(reply)["choices"][0]["message"]["content"]
+        explain = (await demo.says(r".* explain hello .*"))[0]
+        why = await asyncio.to_thread(subprocess.check_output, explain, shell=True, timeout=60)
+        assert b"Sent to 127.0.0.1:" in why
+        await demo.says(r"status page is at http://127.0.0.1:\d+/debug/")
 
         await demo.says(r"s: ([6-9]\d|\d{3,}) requests")
         children = demo.children()

@@ -1,0 +1,130 @@
+"""What the status page shows."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from math import isfinite
+
+from epp.api import Endpoint
+from epp.core.decisions import Decision
+from epp.core.pipeline import Pipeline
+from epp.core.router import Router
+
+from .explanation import Json, briefs
+from .history import History
+
+LISTED = 50
+
+
+@dataclass(slots=True)
+class _Tally:
+    picks: int = 0
+    prompt: int = 0
+    matched: int = 0
+    reported_prompt: int = 0
+    reported_cached: int = 0
+
+    def add(self, decision: Decision) -> None:
+        self.picks += 1
+        self.prompt += decision.prompt_tokens
+        self.matched += decision.matched_tokens
+        usage = decision.usage
+        if usage and usage.input_tokens and usage.cached_tokens is not None:
+            self.reported_prompt += usage.input_tokens
+            self.reported_cached += min(usage.cached_tokens, usage.input_tokens)
+
+    def shown(self) -> Json:
+        reported = self.reported_prompt
+        return {
+            "picks": self.picks,
+            "expected_hits": self.matched / self.prompt if self.prompt else None,
+            "reported_hits": self.reported_cached / reported if reported else None,
+        }
+
+
+class Status:
+    def __init__(self, router: Router, describe: Callable[[Pipeline], str]) -> None:
+        """`describe` gives a pipeline's config, without secrets."""
+        self.runtime = router.runtime
+        self.history = History(router.runtime)
+        self._router = router
+        self._describe = describe
+        self._described: tuple[object, str] = None, ""
+
+    async def state(self, match: str) -> Json:
+        """It lets requests through between its parts. `match` narrows the decisions listed."""
+        runtime = self.runtime
+        newest, count = list(reversed(runtime.decisions.recent)), runtime.decisions.count
+        overall, tallies = _Tally(), defaultdict[Endpoint, _Tally](_Tally)
+        for decision in newest:
+            if decision.endpoint and not decision.probe:
+                overall.add(decision)
+                tallies[decision.endpoint].add(decision)
+        await asyncio.sleep(0)
+        endpoints = [self._endpoint(e, tallies[e]) for e in runtime.pool.endpoints]
+        await asyncio.sleep(0)
+        found = ((count - age, d) for age, d in enumerate(newest) if match.lower() in _words(d))
+        listed = dict(islice(found, LISTED))
+        rows = await briefs(listed.values(), runtime.now)
+        return {
+            "pool": runtime.pool_name,
+            "kept": len(newest),
+            "overall": overall.shown(),
+            "endpoints": endpoints,
+            "history": list(self.history.points),
+            "queues": self._queues(),
+            "config": self._config(),
+            "decisions": [{"number": n, **row} for n, row in zip(listed, rows, strict=True)],
+        }
+
+    def _endpoint(self, e: Endpoint, tally: _Tally) -> Json:
+        age, ejected = self.runtime.now() - e.scraped_at, e.attributes.get("ejected")
+        return {
+            "name": e.name,
+            "address": e.address,
+            "in_flight": e.in_flight,
+            "running": _finite(e.reading.running),
+            "waiting": _finite(e.reading.waiting),
+            "kv_usage": _finite(e.reading.kv_usage),
+            "metrics_age_s": _finite(age),
+            "stale": age > self.runtime.staleness,
+            "missing": e.reading.missing,
+            "ejected": ejected and str(ejected),
+            **tally.shown(),
+        }
+
+    def _queues(self) -> Json:
+        queue = self._router.queue
+        return {
+            "enabled": queue.policy.queues,
+            "saturation": _finite(queue.saturation()["effective"]),
+            "bands": [
+                {"priority": p, "requests": b.count, "bytes": b.bytes, "flows": len(b.flows)}
+                for p, b in sorted(queue.bands.items(), reverse=True)
+            ],
+        }
+
+    def _config(self) -> Json:
+        def gauge(name: str) -> float:
+            return self.runtime.telemetry.metrics[f"llm_d_epp_config_{name}"].labels().value
+
+        pipeline = self._router.pipeline
+        if self._described[0] is not pipeline.config:
+            self._described = pipeline.config, self._describe(pipeline)
+        return {
+            "yaml": self._described[1],
+            "loaded_at": gauge("loaded_timestamp_seconds"),
+            "reload_failed": not gauge("last_reload_successful"),
+            "restart_needed": bool(gauge("restart_needed")),
+        }
+
+
+def _words(d: Decision) -> str:
+    status, _, reason = d.refusal or (d.status, "", "")
+    return f"{d.id} {d.model} {d.destination} status:{status} {reason}".lower()
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and isfinite(value) else None
