@@ -4,13 +4,24 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=epp/extproc=proto epp/extproc/ext_proc.proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint proto table pins
+.PHONY: bench demo test lint proto table pins
 
 demo: .venv/.demo
 	$(BIN)/epp demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --quiet $(ARGS)
+
+bench: .venv/.demo .venv/peers/sglang-router .venv/peers/vllm-router
+	$(BIN)/python -m compileall -q epp plugins
+	$(BIN)/python -m bench.cost $(ARGS)
+
+# The routers that the benchmark compares with, from their makers' packages.
+VERSION_sglang-router := 0.3.2
+VERSION_vllm-router := 0.1.17
+.venv/peers/%: | $(BIN)/python
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet $*==$(VERSION_$*) || { rm -rf $@; exit 1; }
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

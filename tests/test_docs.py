@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from epp.admin.loop_lag import LoopWatch
 from epp.api import Plugin, PoolState, Request
 from epp.cli import plugins
 from epp.cli.check import CheckFlags
@@ -140,6 +141,7 @@ async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
     profiles = [{"name": "decode", "plugins": []}]
     router = Router(runtime, pipeline(*counting, runtime=runtime, schedulingProfiles=profiles))
     Scraper(runtime, tick=1)
+    LoopWatch(runtime.telemetry)
     Reloader(Settings(), router, router.install, None)
     ExtProcService(router, Options())
     await router.close()

@@ -31,6 +31,9 @@ class Host(Protocol):
     def now(self) -> float:
         """Seconds on a monotonic clock."""
 
+    def fresh_since(self, age: float) -> float:
+        """The earliest `scraped_at` within that age, allowing for a large pool's slower scrapes."""
+
     def reads(self, key: Key[T], producer: str = "", *, optional: bool = False) -> Slot[T]:
         """Read what the named producer writes. In `setup` only.
 

@@ -11,6 +11,7 @@ import grpc
 import uvloop
 
 from epp.admin.health import add_health
+from epp.admin.loop_lag import LoopWatch
 from epp.admin.status import Status
 from epp.admin.web import application
 from epp.core.builder import build_pipeline
@@ -34,6 +35,7 @@ from .flags import UsageError, flag
 from .pool_source import open_source
 from .ports import serving_grpc, serving_http
 from .settings import Settings
+from .tuning import tune
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -121,8 +123,10 @@ class App:
             self._background(publisher.run())
         await self._listen(grpc_address)
         self._background(self.reloader.run())
+        self._background(LoopWatch(self.runtime.telemetry).run())
         if self._election:  # last, so that a picker that cannot start never holds the Lease
             await self._stack.enter_async_context(self._election.standing())
+        tune()
         log.info(
             "serving ext_proc on port %d (%s), health on %d and metrics on %d; endpoints: %d",
             self.grpc_port,

@@ -171,6 +171,7 @@ class _Host:
         self.log = logging.getLogger(f"epp.plugin.{name}")
         self.random = catalog.runtime.random
         self.now = catalog.runtime.now
+        self.fresh_since = catalog.runtime.pool.fresh_since
         self.profiles: Sequence[str] = catalog.profiles
 
     @property

@@ -24,6 +24,8 @@ class Pool:
         self.objectives: Mapping[str, int] = {}
         self.priorities = {0}
         self.rewrites = Rewrites({})
+        self.scrape_delay = 0.0
+        """How much longer than asked a round of scrapes takes. It does not count as staleness."""
         self._now = now
         self._staleness = staleness
         self._with_holes: set[Endpoint] = set()
@@ -64,12 +66,15 @@ class Pool:
     def priority_of(self, request: Request) -> int:
         return self.objectives.get(request.headers.get(headers.OBJECTIVE, ""), 0)
 
+    def fresh_since(self, age: float) -> float:
+        return self._now() - age - self.scrape_delay
+
     def fresh(self) -> list[Endpoint]:
-        oldest = self._now() - self._staleness
+        oldest = self.fresh_since(self._staleness)
         return [e for e in self.endpoints if e.scraped_at >= oldest]
 
     def mark_stale(self) -> None:
-        oldest = self._now() - self._staleness
+        oldest = self.fresh_since(self._staleness)
         self._with_holes.update(e for e in self.endpoints if e.scraped_at < oldest)
         self._means = None
 
@@ -85,7 +90,7 @@ class Pool:
             rows = [_gauges(e.reading) for e in self.fresh()] or [_gauges(_NOTHING)]
             self._means = [_mean(column) for column in zip(*rows, strict=True)]
         mean_waiting, mean_running, mean_kv = self._means
-        oldest = self._now() - self._staleness
+        oldest = self.fresh_since(self._staleness)
         for e in self._with_holes:
             own = e.reading if e.scraped_at >= oldest else _NOTHING
             e.metrics = Metrics(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import isnan
+from operator import add
 
 from epp.api import Endpoint, Endpoints, Filter, Rejected, Request
 
@@ -44,7 +45,8 @@ class Profile:
             column = _score(step, request, endpoints)
             record.columns.append((step.name, weight, column))
             if column is not None:
-                totals = [t + weight * score for t, score in zip(totals, column, strict=True)]
+                weighted = column if weight == 1 else [weight * score for score in column]
+                totals = list(map(add, totals, weighted))
         record.scored, record.totals = endpoints, totals
 
         try:

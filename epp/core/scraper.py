@@ -4,6 +4,7 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 
 from epp.api import Endpoint, Endpoints, Extractor, Metric, Source
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 # llama.cpp answers only between prefills, so slow can mean busy.
 TIMEOUT = 5.0
 RETRY_AFTER = 0.25
+SCRAPES_A_SECOND = 2000  # the CPU budget: a larger pool is scraped less often
 Sources = list[tuple[Source, list[Extractor]]]
 
 
@@ -33,6 +35,7 @@ class Scraper:
         self._pool = runtime.pool
         self._now = runtime.now
         self._tick = tick
+        self._per_tick = max(1, round(SCRAPES_A_SECOND * tick))
         self._sources: Sources = []
         self._polls: dict[Endpoint, list[_Poll]] = {}
         self._poll_errors, self._extract_errors = (
@@ -50,6 +53,9 @@ class Scraper:
                 ("extract", "Scrapes that lacked a metric.", ("source_type", "extractor_type")),
             )
         )
+        text = "The time between two scrapes of an endpoint. It grows with a large pool."
+        gauge = Metric("gauge", "llm_d_epp_scrape_interval_seconds", text)
+        self._interval = runtime.telemetry.add(gauge).labels()
         self._pool.listeners.append(self._pool_changed)
 
     def use(self, sources: Sources) -> None:
@@ -57,16 +63,28 @@ class Scraper:
         self._pool_changed(self._pool.endpoints, list(self._polls))
 
     async def run(self) -> None:
+        turn: list[Endpoint] = []
         try:
             while True:
                 started = self._now()
-                self._pool.mark_stale()
-                for polls in self._polls.values():
-                    for poll in polls:
+                turn = turn or self._begin_round()
+                for endpoint in turn[-self._per_tick :]:
+                    for poll in self._polls.get(endpoint, ()):
                         self._advance(poll, started)
+                del turn[-self._per_tick :]
                 await asyncio.sleep(max(0.001, started + self._tick - self._now()))
         finally:
             self.use([])
+
+    def _begin_round(self) -> list[Endpoint]:
+        interval = max(1, ceil(len(self._polls) / self._per_tick)) * self._tick
+        if interval != self._interval.value and interval > self._tick:
+            message = "scraping %d endpoints every %.2fs, not %gs, to keep to a CPU budget"
+            log.warning(message, len(self._polls), interval, self._tick)
+        self._interval.set(interval)
+        self._pool.scrape_delay = interval - self._tick
+        self._pool.mark_stale()
+        return list(self._polls)
 
     def _pool_changed(self, added: Endpoints, removed: Endpoints) -> None:
         for endpoint in removed:

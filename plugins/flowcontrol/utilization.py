@@ -40,13 +40,13 @@ class UtilizationDetector(SaturationDetector, Filter):
         self._stale = self.host.metric(Metric("gauge", name, text, ("detector",))).labels(self.name)
 
     def saturation(self, endpoints: Endpoints, released: Sequence[Request]) -> float:
-        oldest = self.host.now() - self.params.metrics_staleness_threshold
+        oldest = self.host.fresh_since(self.params.metrics_staleness_threshold)
         self._stale.set(sum(e.scraped_at < oldest for e in self.host.endpoints))
         coming = len(released) / len(endpoints)
         return sum(self._load(e, oldest, coming) for e in endpoints) / len(endpoints)
 
     def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
-        oldest = self.host.now() - self.params.metrics_staleness_threshold
+        oldest = self.host.fresh_since(self.params.metrics_staleness_threshold)
         limit = 1 + self.params.headroom
         return [e for e in endpoints if self._load(e, oldest, 0) < limit] or endpoints
 

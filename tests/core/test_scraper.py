@@ -6,6 +6,7 @@ import pytest
 from epp.api import Extractor, PoolState, Reading, Source
 from epp.core.runtime import Runtime
 from epp.core.scraper import RETRY_AFTER, TIMEOUT, Scraper
+from epp.sim.clock import run_in_virtual_time
 from tests.support.flights import Clock, counts
 from tests.support.plugins import endpoint, entry, pipeline
 
@@ -117,3 +118,25 @@ async def test_polling_follows_the_pool(polling):
     await polling.passes(1)
     assert [fetch.cancelled() for fetch in polling.fetches["b"]] == [True]
     assert (len(polling.fetches["c"]), polling.errors("poll")) == (1, 0)
+
+
+def test_a_large_pool_is_scraped_less_often_and_does_not_go_stale_for_it(caplog):
+    async def play():
+        runtime = Runtime(now=asyncio.get_running_loop().time, staleness=0.2)
+        runtime.pool.update(PoolState([endpoint(str(n)) for n in range(1000)]))
+        source = ByHand("source", None, pipeline(runtime=runtime).plugins["max-score-picker"].host)
+        scraper = Scraper(runtime, tick=0.05)
+        scraper.use([(source, [Queue("queue", None, source.host)])])
+        task = asyncio.create_task(scraper.run())
+        for _ in range(99):
+            await asyncio.sleep(0.01)
+            for fetches in source.fetches.values():
+                if not fetches[-1].done():
+                    fetches[-1].set_result(b"1")
+        assert {len(fetches) for fetches in source.fetches.values()} == {2}
+        assert len(runtime.pool.fresh()) == 1000
+        assert counts(runtime, "scrape_interval_seconds") == {(): 0.5}
+        task.cancel()
+
+    run_in_virtual_time(play())
+    assert caplog.text.count("scraping 1000 endpoints every 0.50s") == 1

@@ -1,5 +1,7 @@
 """The default policy's scorer. docs/routing.md explains the rule and how it was tuned."""
 
+from itertools import repeat
+
 from epp.api import Endpoints, Request, Scorer
 
 from .model import Server, prefill_work
@@ -22,19 +24,19 @@ class LeastDelayScorer(ForecastReader, Scorer):
             return [1 / (1 + e.in_flight) for e in endpoints]
         model, size, now = forecast.model, forecast.size, forecast.now
         rate, servers, typical_size = model.rate, model.servers, model.typical_size or size
-        hits = [forecast.matched.get(e, 0) for e in endpoints]
+        hits = list(map(forecast.matched.get, endpoints, repeat(0)))
         best = max(hits)
-        work = {hit: prefill_work(size, hit) for hit in set(hits)}
+        # In units of work at the pool's usual speed. This loop is most of a decision's time.
+        terms = {hit: (prefill_work(size, hit), DISCARD * (best - hit)) for hit in set(hits)}
         costs = []
         for e, hit in zip(endpoints, hits, strict=True):
-            server, requests, gauges = servers.get(e, _UNKNOWN), e.in_flight, e.metrics
-            context: float = server.context
+            server, gauges, (work, discarded) = servers.get(e, _UNKNOWN), e.metrics, terms[hit]
+            requests, context = float(e.in_flight), float(server.context)
             # What the engine holds beyond our own count came from elsewhere.
-            if (others := gauges.waiting + gauges.running - requests) > 0:
-                requests, context = requests + round(others), context + others * typical_size
-            # In units of work at the pool's usual speed.
-            cost = server.pace * ((requests + OWN_PREFILL) * work[hit] + CONTEXT * context)
-            cost += DISCARD * (requests + DISCARD_WHEN_IDLE) * (best - hit)
+            if (held := gauges.waiting + gauges.running) > requests:
+                requests, context = held, context + (held - requests) * typical_size
+            cost = server.pace * ((requests + OWN_PREFILL) * work + CONTEXT * context)
+            cost += (requests + DISCARD_WHEN_IDLE) * discarded
             if server.waiting:
                 cost += (requests + OWN_WAIT) * server.wait(rate * server.pace, now) / rate
             costs.append(cost)

@@ -1,0 +1,198 @@
+"""Prints the tables of docs/performance.md. Everything runs on loopback, for about ten minutes."""
+
+import argparse
+import asyncio
+import platform
+from dataclasses import dataclass, replace
+from os import cpu_count
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import uvloop
+
+from . import decisions
+from .load import Load, Timings, quantile, send
+from .page import CACHE_BLOCKS
+from .paths import ALONE, DUPLEX, LEAN, OTHER, PEERS, ROUTERS, Setup, cpu_seconds, megabytes
+
+LARGE, SMALL = Load(400_000), Load(40_000)
+BIG_POOL = Load(400_000, rate=100, chunks=3, gap_ms=1000, endpoints=100)
+SUSTAINED_P99 = 0.1  # seconds that the first or the last byte may be late
+
+
+@dataclass
+class Run:
+    timings: Timings
+    cpu: dict
+    """Seconds, by role."""
+    seconds: float
+
+    def ms(self, role):
+        return self.cpu.get(role, 0) / self.timings.sent * 1000
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+async def measure(setup, load, seconds):
+    before, started = setup.cpu(), perf_counter()
+    timings = await send(setup.port, load, seconds)
+    cpu = {role: used - before[role] for role, used in setup.cpu().items()}
+    return Run(timings, cpu, perf_counter() - started)
+
+
+async def fill_index(setup, load):
+    """Send half as much again as all caches hold."""
+    requests = 1.5 * load.endpoints * CACHE_BLOCKS * 16 / (load.size / 8)
+    rate = 80 if load.size > 100_000 else 200
+    await send(setup.port, replace(load, rate=rate, chunks=2, gap_ms=100), requests / rate)
+
+
+async def sustained(setup, load):
+    """The highest rate that is served whole and on time: doubling to 80, then a quarter apart."""
+    best, rate = 0, 2 * load.rate
+    while rate < 1000:
+        timings = await send(setup.port, replace(load, rate=rate), 3)
+        late = quantile(timings.last_bytes, 0.99) - 1.1 * load.response_seconds
+        if timings.failed or max(late, quantile(timings.first_bytes, 0.99)) > SUSTAINED_P99:
+            break
+        best, rate = rate, rate * (2 if rate < 80 else 1.25)
+    return best
+
+
+async def compare(options, load):
+    print(f"\n{load}: CPU in ms a request, a chunk's in µs, and first byte in ms")
+    row("Path", "Proxy", "Picker", "A chunk", "p50", "p99", "Failed", "MB", "Sustained/s")
+    paths = [ALONE, LEAN, DUPLEX, *[OTHER] * bool(options.picker)]
+    for path in paths + [name for name in ROUTERS if (PEERS / name).exists()]:
+        async with Setup() as setup:
+            await setup.start(path, load.endpoints, options.picker)
+            await fill_index(setup, load)
+            run = await measure(setup, load, options.seconds)
+            memory = " + ".join(
+                f"{megabytes(pid):.0f}" for pid in sorted(setup.pids.values())[::-1]
+            )
+            # The same requests, for as long, in two chunks: the difference is the chunks' cost.
+            few = replace(load, chunks=2, gap_ms=int(load.response_seconds * 1000))
+            bare = await measure(setup, few, options.seconds)
+            chunk = (
+                f"{(run.ms(role) - bare.ms(role)) * 1000 / (load.chunks - 2):.0f}"
+                for role in sorted(run.cpu)[::-1]
+            )
+            first = run.timings.first_bytes
+            streams = quantile(first, 0.5) < load.response_seconds / 2
+            row(
+                path if streams else f"{path} (did not stream)",
+                f"{run.ms('proxy'):.1f}",
+                f"{run.ms('picker'):.1f}" if "picker" in run.cpu else "",
+                " + ".join(chunk),
+                *(f"{quantile(first, share) * 1000:.1f}" for share in (0.5, 0.99)),
+                run.timings.failed,
+                memory,
+                "" if options.quick else f"{await sustained(setup, load):.0f}",
+            )
+
+
+async def idle(options):
+    print("\nIdle: cores")
+    row("Endpoints", "Scrapes/s", "Picker", "aiohttp, serving the pages", "MB")
+    for endpoints in (10, 100, 1000):
+        async with Setup() as setup:
+            await setup.start_servers(endpoints, "aiohttp")
+            await setup.start_picker()
+            await asyncio.sleep(2)
+            pids = setup.pids["picker"], setup.servers.pid
+            before = [cpu_seconds(pid) for pid in pids]
+            await asyncio.sleep(options.seconds)
+            cores = [
+                (cpu_seconds(p) - b) / options.seconds for p, b in zip(pids, before, strict=True)
+            ]
+            (interval,) = await setup.metrics("llm_d_epp_scrape_interval_seconds")
+            rate = f"{endpoints / interval.value:.0f}"
+            row(endpoints, rate, *(f"{c:.3f}" for c in cores), f"{megabytes(pids[0]):.0f}")
+
+
+async def big_pool(options):
+    print(f"\n{BIG_POOL}, lean")
+    async with Setup() as setup:
+        await setup.start(LEAN, BIG_POOL.endpoints)
+        await fill_index(setup, BIG_POOL)
+        name = "llm_d_epp_event_loop_lag_seconds_bucket"
+        before = await setup.metrics(name)
+        run = await measure(setup, BIG_POOL, 2 * options.seconds)
+        after = await setup.metrics(name)
+        lags = {a.labels["le"]: a.value - b.value for a, b in zip(after, before, strict=True)}
+        row(
+            "Cores",
+            "MB",
+            "p50",
+            "p99",
+            "Failed",
+            "Checks of the loop",
+            "Over 20 ms late",
+            "All within",
+        )
+        row(
+            f"{run.cpu['picker'] / (run.seconds - BIG_POOL.response_seconds):.2f}",
+            f"{megabytes(setup.pids['picker']):.0f}",
+            *(f"{quantile(run.timings.first_bytes, q) * 1000:.1f}" for q in (0.5, 0.99)),
+            run.timings.failed,
+            f"{lags['+Inf']:.0f}",
+            f"{lags['+Inf'] - lags['0.02']:.0f}",
+            f"{next(bound for bound, seen in lags.items() if seen == lags['+Inf'])} s",
+        )
+
+
+async def scaling(_):
+    sizes = (4000, 40_000, 400_000, 4_000_000)
+    print("\nFrom a whole body to its pick, in µs")
+    row("Endpoints", *(f"{size // 1000} KB" for size in sizes))
+    for endpoints in (10, 100, 1000):
+        row(endpoints, *[f"{await decisions.microseconds(endpoints, size):.0f}" for size in sizes])
+
+
+async def start(_):
+    times = []
+    for _ in range(5):
+        async with Setup() as setup:
+            await setup.start_servers(8)
+            await setup.start_picker(
+                flags=[f"--endpoints={setup.addresses[0]}", "--secure-serving"]
+            )
+            times.append(setup.start_seconds)
+    print(f"\nStart to ready: median {median(times):.2f} s, at most {max(times):.2f} s, of 5")
+
+
+PARTS = {
+    "large": lambda options: compare(options, LARGE),
+    "small": lambda options: compare(options, SMALL),
+    "idle": idle,
+    "pool": big_pool,
+    "scaling": scaling,
+    "start": start,
+}
+
+
+async def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.cost", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--seconds", type=float, default=8, help="the length of one measurement")
+    parser.add_argument("--quick", action="store_true", help="skip the search for sustained rates")
+    parser.add_argument(
+        "--picker",
+        default="",
+        help="another picker's command line, to run in full duplex. It must serve plaintext "
+        "ext_proc on {port}; {endpoints} and {endpoints_file} name the servers",
+    )
+    options = parser.parse_args()
+    model = (
+        Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip(": \t")
+    )
+    print(f"{cpu_count()} cores of {model}; Python {platform.python_version()}")
+    for part in options.only:
+        await PARTS[part](options)
+
+
+uvloop.run(main())

@@ -1,0 +1,33 @@
+"""Notices when the event loop is held up. Every stream waits while it is."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from epp.api import Metric
+from epp.core.telemetry import Telemetry
+
+log = logging.getLogger(__name__)
+_EVERY = 0.05
+_WORTH_A_LINE = 0.5
+
+
+class LoopWatch:
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._lag = telemetry.add(
+            Metric(
+                "histogram",
+                "llm_d_epp_event_loop_lag_seconds",
+                "How late a timer ran. Requests and response chunks wait as long.",
+                buckets=(0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 5),
+            )
+        ).labels()
+
+    async def run(self) -> None:
+        while True:
+            due = monotonic() + _EVERY
+            await asyncio.sleep(_EVERY)
+            lag = max(0.0, monotonic() - due)
+            self._lag.observe(lag)
+            if lag > _WORTH_A_LINE:
+                log.warning("stalled for %.1fs: a plugin blocks, or the CPU limit is too low", lag)
