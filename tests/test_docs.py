@@ -39,6 +39,9 @@ PAGES = {
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 METRIC = r"\b(?:llm_d|kvcache|inference_(?:objective|pool|extension))_\w+"
 OTHER_PROGRAMS_FLAGS = {
+    "--only",
+    "--picker",
+    "--quick",
     "--enable-scale-out",
     "--config-path",
     "--enable-prompt-tokens-details",

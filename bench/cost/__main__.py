@@ -51,14 +51,18 @@ async def fill_index(setup, load):
 
 
 async def sustained(setup, load):
-    """The highest rate that is served whole and on time: doubling to 80, then a quarter apart."""
-    best, rate = 0, 2 * load.rate
+    """The highest rate that is served whole and on time, to within a quarter."""
+    best, rate, step = 0, load.rate, 2
     while rate < 1000:
         timings = await send(setup.port, replace(load, rate=rate), 3)
         late = quantile(timings.last_bytes, 0.99) - 1.1 * load.response_seconds
         if timings.failed or max(late, quantile(timings.first_bytes, 0.99)) > SUSTAINED_P99:
-            break
-        best, rate = rate, rate * (2 if rate < 80 else 1.25)
+            if step < 2 or not best:
+                break
+            step = 1.25
+        else:
+            best, step = rate, step if rate < 80 else 1.25
+        rate = best * step
     return best
 
 
@@ -82,6 +86,8 @@ async def compare(options, load):
                 for role in sorted(run.cpu)[::-1]
             )
             first = run.timings.first_bytes
+            drawn = path, run.ms("proxy"), run.ms("picker"), quantile(first, 0.5) * 1000
+            options.results.setdefault(f"{load.size // 1000} KB prompts", []).append(drawn)
             streams = quantile(first, 0.5) < load.response_seconds / 2
             row(
                 path if streams else f"{path} (did not stream)",
@@ -186,13 +192,18 @@ async def main():
         help="another picker's command line, to run in full duplex. It must serve plaintext "
         "ext_proc on {port}; {endpoints} and {endpoints_file} name the servers",
     )
-    options = parser.parse_args()
+    parser.add_argument("--plot", help="draw the comparison to this file; needs the plot extra")
+    options = parser.parse_args(namespace=argparse.Namespace(results={}))
     model = (
         Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip(": \t")
     )
     print(f"{cpu_count()} cores of {model}; Python {platform.python_version()}")
     for part in options.only:
         await PARTS[part](options)
+    if options.plot and options.results:
+        from .plot import draw
+
+        draw(options.results, options.plot)
 
 
 uvloop.run(main())

@@ -4,6 +4,7 @@ from statistics import median
 from time import perf_counter
 
 from epp.api import Endpoint, PoolState, Reading, Request
+from epp.cli.tuning import tune
 from epp.config.load import DEFAULT_FILE, load_config_file
 from epp.core.builder import build_pipeline
 from epp.core.flight import Flight
@@ -25,6 +26,7 @@ async def microseconds(endpoints, size):
     for endpoint in runtime.pool.endpoints:
         runtime.pool.report(endpoint, Reading(0, 1, 0.1, 16, CACHE_BLOCKS))
     router = Router(runtime, build_pipeline(load_config_file(DEFAULT_FILE), runtime))
+    tune()
     source, running, times = bodies(Load(size)), [], []
     for number in range(2 * endpoints + 200):
         flight = Flight(router, Request({}, next(source), path="/v1/completions"))

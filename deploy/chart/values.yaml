@@ -36,7 +36,7 @@ terminationGracePeriodSeconds: 130
 picker:
   extraArgs: []
   env: []
-  resources:
+  resources:  # see docs/performance.md, "Sizing"
     requests: {cpu: 500m, memory: 256Mi}
 
 # Sidecar mode only.
@@ -53,7 +53,7 @@ envoy:
     port: 80
     annotations: {}
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    requests: {cpu: 250m, memory: 128Mi}
 
 # Gateway mode only.
 gateway:

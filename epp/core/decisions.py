@@ -65,9 +65,10 @@ class Decision:
 
     def weigh(self, candidates: Endpoints) -> None:
         self.candidates = candidates
-        self.metrics = [e.metrics for e in candidates]
-        self.scraped_at = [e.scraped_at for e in candidates]
-        self.in_flight = [e.in_flight for e in candidates]
+        # Tuples of numbers, here and in a profile's record, are not walked by the collector.
+        self.metrics = tuple([e.metrics for e in candidates])
+        self.scraped_at = tuple([e.scraped_at for e in candidates])
+        self.in_flight = tuple([e.in_flight for e in candidates])
 
     def settle(self, request: Request, match: PrefixMatch | None, now: float) -> None:
         """Routing is over, with a pick or without."""

@@ -40,13 +40,13 @@ class Profile:
             if not endpoints:
                 raise _nothing_left(step)
 
-        totals = [0.0] * len(endpoints)
+        totals = (0.0,) * len(endpoints)
         for step, weight in self.scorers:
             column = _score(step, request, endpoints)
             record.columns.append((step.name, weight, column))
             if column is not None:
                 weighted = column if weight == 1 else [weight * score for score in column]
-                totals = list(map(add, totals, weighted))
+                totals = tuple(map(add, totals, weighted))
         record.scored, record.totals = endpoints, totals
 
         try:
@@ -78,7 +78,7 @@ def _score(step: Step, request: Request, endpoints: Endpoints) -> Sequence[float
     except Exception as error:
         step.failed(error)
         return None
-    return column
+    return tuple(column)
 
 
 def _nothing_left(step: Step) -> Rejected:

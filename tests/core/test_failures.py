@@ -102,14 +102,14 @@ async def test_scores_are_clamped_weighted_and_summed():
     rig = Rig(
         own(BadScorer), "queue-scorer", schedulingProfiles=[{"name": "p", "plugins": members}]
     )
-    assert (await rig.send()).decision.primary.totals == [3.5, 0.5]
+    assert (await rig.send()).decision.primary.totals == (3.5, 0.5)
 
 
 @pytest.mark.parametrize("fault", ["raise", "none", "short", "nan", "text"])
 async def test_a_failing_scorer_is_skipped_and_named(fault, caplog):
     rig = Rig(own(BadScorer), "queue-scorer")
     flight = await rig.send("my secret", headers={"fault": fault})
-    assert flight.decision.primary.totals == [1, 1]
+    assert flight.decision.primary.totals == (1, 1)
     assert failures(rig) == {("Scorer", "own"): 1}
     assert "plugin own failed" in caplog.text
     assert "my secret" not in caplog.text
