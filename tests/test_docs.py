@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from epp.admin.loop_lag import LoopWatch
 from epp.api import Plugin, PoolState, Request
 from epp.cli import plugins
 from epp.cli.check import CheckFlags
@@ -17,7 +16,6 @@ from epp.cli.envoy_config import EnvoyConfigFlags
 from epp.cli.explain import ExplainFlags
 from epp.cli.flags import flag
 from epp.cli.probe import ProbeFlags
-from epp.cli.reload import Reloader
 from epp.cli.settings import Settings
 from epp.cli.simulate import SimulateFlags
 from epp.cli.up import UpSettings
@@ -26,10 +24,8 @@ from epp.core.builder import build_pipeline
 from epp.core.flight import Flight
 from epp.core.router import Router
 from epp.core.runtime import Runtime
-from epp.core.scraper import Scraper
-from epp.extproc.options import Options
-from epp.extproc.server import ExtProcService
-from tests.support.plugins import endpoint, entry, pipeline
+from tests.support.exported import exported_metrics
+from tests.support.plugins import endpoint, pipeline
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -132,23 +128,7 @@ def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
 
 
 async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
-    runtime = Runtime()
-    counting = (
-        entry("token-producer", vllm={}),
-        "prefix-cache-scorer",
-        "inflight-load-producer",
-        "least-delay-scorer",
-        "precise-prefix-cache-producer",
-        "disagg-profile-handler",
-    )
-    profiles = [{"name": "decode", "plugins": []}]
-    router = Router(runtime, pipeline(*counting, runtime=runtime, schedulingProfiles=profiles))
-    Scraper(runtime, tick=1)
-    LoopWatch(runtime.telemetry)
-    Reloader(Settings(), router, router.install, None)
-    ExtProcService(router, Options())
-    await router.close()
-    metrics = runtime.telemetry.metrics.values()
+    metrics = await exported_metrics()
     exported = {name for metric in metrics for name in (metric.name, metric.old_name) if name}
 
     assert mentions(METRIC) - exported == set()

@@ -49,6 +49,7 @@ class Metric:
     max_series: int = 1000
     """Combinations past this many are counted together, with every label set to `other`."""
     series: dict[tuple[str, ...], Series] = field(init=False, default_factory=dict)
+    """Internal, as are a series' attributes: use `labels` and a series' methods."""
 
     def labels(self, *values: str) -> Series:
         found = self.series.get(values)

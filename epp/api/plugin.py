@@ -63,7 +63,9 @@ class Plugin:
     All of it runs on the event loop, so none of it may block.
     """
 
+    name: str
     params: Params
+    host: Host
 
     def __init__(self, name: str, params: Params, host: Host) -> None:
         self.name = name

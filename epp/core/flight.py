@@ -3,29 +3,18 @@
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
-from epp.api import Endpoint, Endpoints, Rejected, Request, Response
+from epp.api import Endpoints, Rejected, Request, Response
 from epp.api.instruments import Series
 
 from . import headers
+from .charges import Charges
 from .decisions import Decision
 from .flow.bands import Ticket
 from .json_field import with_field
 from .pool import canonical, within
 from .request_metrics import Labels
 from .router import Router
-from .telemetry import attempt_labels, in_flight_labels
-
-_ERROR_CODES = {
-    400: "BadRequest",
-    401: "Unauthorized",
-    403: "Forbidden",
-    404: "NotFound",
-    412: "PreconditionFailed",
-    413: "BadRequest",
-    429: "ResourceExhausted",
-    503: "ServiceUnavailable",
-}
-Charge = tuple[Endpoint, Series]
+from .telemetry import attempt_labels
 
 
 class Flight:
@@ -48,8 +37,7 @@ class Flight:
         self._queue = router.queue
         self._ticket: Ticket | None = None
         self._labels: Labels | None = None
-        self._charges: list[Charge] = []
-        self._prefill_charges: list[Charge] = []
+        self._charges = Charges()
         self._gaps: Series | None = None
         self._last_chunk_at = 0.0
         self._size = 0
@@ -97,8 +85,7 @@ class Flight:
         self.decision.refuse(error)
         self._record()
         if not self.decision.probe:
-            metrics = self._telemetry.requests
-            metrics.failed(metrics.labels(self.request), _ERROR_CODES.get(error.status, "Internal"))
+            self._telemetry.requests.refused(self.request, error.status)
 
     def _route_at_random(self) -> None:
         """For a request without a body, such as GET /v1/models."""
@@ -209,22 +196,11 @@ class Flight:
         if self.decision.probe:
             return
         self.response = Response(first, self._runtime.now())
-        self._charges = [self._charge(first)]
-        for name, picked in request.picks.items():
-            if picked is not destination and picked[0] is not first:
-                charges = self._prefill_charges if name == "prefill" else self._charges
-                charges.append(self._charge(picked[0]))
+        self._charges.take(request, destination, self._labels, self._telemetry)
         if self._labels:
             self._telemetry.requests.routed(self._labels, len(self.body))
         for step in self.pipeline.hooks.routed:
             step.attempt(request, self.response)
-
-    def _charge(self, endpoint: Endpoint) -> Charge:
-        flow = self._labels[2:] if self._labels else ("default-flow", "0")
-        series = self._telemetry.in_flight.labels(*in_flight_labels(endpoint, *flow))
-        series.add()
-        endpoint.in_flight += 1
-        return endpoint, series
 
     def respond(self, sent: dict[str, str], served: str, observed: bool) -> None:
         """The response's headers arrived."""
@@ -239,7 +215,7 @@ class Flight:
         self.decision.status, self.decision.served = response.status, response.served
         response.streaming = "text/event-stream" in sent.get("content-type", "").lower()
         if not observed:
-            _release(self._prefill_charges)  # a decode server answers once prefill is done
+            self._charges.release_prefill()  # a decode server answers once prefill is done
         for step in self.pipeline.hooks.response:
             step.attempt(self.request, response)
         self._queue.wake()
@@ -262,7 +238,7 @@ class Flight:
 
     def _first_token(self, response: Response, now: float) -> None:
         response.first_token_at = self.decision.first_token_at = now
-        _release(self._prefill_charges)
+        self._charges.release_prefill()
         if self._labels and response.status < 400:
             metrics = self._telemetry.requests
             metrics.first_token(self._labels, now - self.request.arrived, response.streaming)
@@ -277,8 +253,7 @@ class Flight:
         if response is None:
             return
         response.complete = complete
-        _release(self._prefill_charges)
-        _release(self._charges)
+        self._charges.release()
         if self.parser:
             for document in usage_in:
                 self.parser.read_usage.attempt(document, response.usage)
@@ -291,13 +266,6 @@ class Flight:
         if self._ticket:
             self._queue.leave(self._ticket)
         self._queue.wake()
-
-
-def _release(charges: list[Charge]) -> None:
-    while charges:
-        endpoint, series = charges.pop()
-        endpoint.in_flight -= 1
-        series.add(-1)
 
 
 def _preferences(header: str) -> list[str]:

@@ -33,6 +33,16 @@ _HISTOGRAMS = (
 )
 # fmt: on
 
+_ERROR_CODES = {
+    400: "BadRequest",
+    401: "Unauthorized",
+    403: "Forbidden",
+    404: "NotFound",
+    412: "PreconditionFailed",
+    413: "BadRequest",
+    429: "ResourceExhausted",
+    503: "ServiceUnavailable",
+}
 Labels = tuple[str, str, str, str]
 _LABELS = ("model_name", "target_model_name", "fairness_id", "priority")
 # Clients choose models and fairness ids, and each combination costs some 300 lines of the page.
@@ -105,8 +115,8 @@ class RequestMetrics:
         self._running.labels(*labels).add()
         self._histograms["request_size_bytes"].labels(*labels).observe(size)
 
-    def failed(self, labels: Labels, code: str) -> None:
-        self._errors.labels(*labels, code).add()
+    def refused(self, request: Request, status: int) -> None:
+        self._errors.labels(*self.labels(request), _ERROR_CODES.get(status, "Internal")).add()
 
     def chunk_gaps(self, labels: Labels) -> Series:
         return self._histograms["request_streaming_itl_seconds"].labels(*labels)
@@ -119,7 +129,7 @@ class RequestMetrics:
     ) -> None:
         self._running.labels(*labels).add(-1)
         if response.status >= 400:
-            self.failed(labels, "ModelServerError")
+            self._errors.labels(*labels, "ModelServerError").add()
         # Without the body, a finished response looks the same as an abandoned one.
         if not response.status or (response.observed and not response.complete):
             return

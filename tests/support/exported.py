@@ -1,0 +1,30 @@
+from epp.admin.loop_lag import LoopWatch
+from epp.cli.reload import Reloader
+from epp.cli.settings import Settings
+from epp.core.router import Router
+from epp.core.runtime import Runtime
+from epp.core.scraper import Scraper
+from epp.extproc.options import Options
+from epp.extproc.server import ExtProcService
+from tests.support.plugins import entry, pipeline
+
+
+async def exported_metrics():
+    """Every metric that the picker and its plugins declare."""
+    runtime = Runtime()
+    counting = (
+        entry("token-producer", vllm={}),
+        "prefix-cache-scorer",
+        "inflight-load-producer",
+        "least-delay-scorer",
+        "precise-prefix-cache-producer",
+        "disagg-profile-handler",
+    )
+    profiles = [{"name": "decode", "plugins": []}]
+    router = Router(runtime, pipeline(*counting, runtime=runtime, schedulingProfiles=profiles))
+    Scraper(runtime, tick=1)
+    LoopWatch(runtime.telemetry)
+    Reloader(Settings(), router, router.install, None)
+    ExtProcService(router, Options())
+    await router.close()
+    return list(runtime.telemetry.metrics.values())

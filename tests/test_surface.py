@@ -1,0 +1,94 @@
+"""What is promised for good. A line of surface.txt may be added, and never changed or removed."""
+
+import inspect
+from importlib import import_module
+from pathlib import Path
+
+from epp import api, testing
+from epp.api.validation import models_in
+from epp.cli.flags import Flags, flag
+from epp.cli.main import COMMANDS
+from epp.config.schema import PickerConfig
+from epp.core.registry import installed, params_model, plugin_class
+from tests.support.exported import exported_metrics
+
+PINNED = Path(__file__).with_name("surface.txt")
+INTERNAL = {"python epp.api.Metric.series"}
+MADE_BY_THE_PICKER = (api.Host, api.Plugin, api.Request, api.Response)
+
+
+def parameters(function):
+    return ", ".join(
+        f"{p.name}=" if p.default is not p.empty else p.name
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self" and not p.name.startswith("_")
+    )
+
+
+def python_names():
+    for module in (api, testing):
+        for name in module.__all__:
+            thing, path = getattr(module, name), f"python {module.__name__}.{name}"
+            yield f"{path}({parameters(thing)})" if inspect.isfunction(thing) else path
+            if not inspect.isclass(thing) or not thing.__module__.startswith("epp."):
+                continue
+            if thing not in MADE_BY_THE_PICKER and inspect.isfunction(vars(thing).get("__init__")):
+                yield f"{path}({parameters(thing)})"
+            yield from (f"{path}.{field}" for field in inspect.get_annotations(thing))
+            for member, value in vars(thing).items():
+                if inspect.isfunction(value):
+                    yield f"{path}.{member}({parameters(value)})"
+                elif isinstance(value, property):
+                    yield f"{path}.{member}"
+
+
+def flags():
+    for command in ("serve", *COMMANDS):
+        module = import_module(f"epp.cli.{command.replace('-', '_')}")
+        source = inspect.getsource(module)
+        yield f"command {command}"
+        for cls in vars(module).values():
+            if (
+                inspect.isclass(cls)
+                and issubclass(cls, Flags)
+                and f"{cls.__name__}.parse" in source
+            ):
+                inherited = cls.__base__.model_fields if command == "up" else {}
+                names = cls.model_fields.keys() - inherited.keys() - {cls.arguments_field}
+                if command == "serve" or cls.__module__ == module.__name__:
+                    yield from (f"flag {command} {flag(name)}" for name in names)
+
+
+def keys(model, path, above=()):
+    model.model_rebuild()
+    for field in model.model_fields.values():
+        yield f"{path}{field.alias}"
+        inner = next(models_in(field.annotation), None)
+        if inner and inner not in (*above, model):
+            yield from keys(inner, f"{path}{field.alias}.", (*above, model))
+
+
+def config_keys():
+    yield from keys(PickerConfig, "config ")
+    for kind, point in installed().items():
+        if point.module.startswith("epp_plugins."):
+            yield f"plugin {kind}"
+            yield from keys(params_model(plugin_class(kind)), f"plugin {kind} ")
+
+
+async def surface():
+    lines = {*python_names(), *flags(), *config_keys()}
+    for metric in await exported_metrics():
+        old_labels = [metric.old_labels.get(name, name) for name in metric.label_names]
+        lines.add(f"metric {metric.name} {metric.kind} {{{','.join(metric.label_names)}}}")
+        if metric.old_name:
+            lines.add(
+                f"metric {metric.old_name} {metric.kind} {{{','.join(filter(None, old_labels))}}}"
+            )
+    return {line for line in lines - INTERNAL if "._" not in line}
+
+
+async def test_nothing_promised_is_gone_and_nothing_is_offered_unawares():
+    pinned, offered = set(PINNED.read_text().splitlines()), await surface()
+    assert sorted(pinned - offered) == [], "programs written for a release would break"
+    assert sorted(offered - pinned) == [], f"if these are to be promised, add them to {PINNED.name}"
