@@ -31,6 +31,11 @@ def test_engines_of_one_endpoint_are_combined_in_any_order():
     assert read(*lines) == read(*reversed(lines)) == Reading(50, 1, 0.5)
 
 
+def test_the_block_total_that_vllm_repeats_for_each_engine_counts_once():
+    info = 'vllm:cache_config_info{block_size="16",engine="%d",num_gpu_blocks="4000"} 1'
+    assert read(f"{RUNNING} 1", *(info % n for n in range(4))).block_count == 4000
+
+
 @pytest.mark.parametrize("value", ["NaN", "-1", "+Inf", "many", ""])
 def test_an_unusable_value_is_missing(value):
     found = read(f'{WAITING}{{e="0"}} {value}', f'{WAITING}{{e="1"}} 1', f"{RUNNING} 2")

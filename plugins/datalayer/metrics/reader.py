@@ -79,7 +79,9 @@ class EngineReader:
         blocks = self.engine.cache_num_blocks_label_name or "num_gpu_blocks"
         sizes = [(labels, _whole(labels.get(size, ""))) for labels, _ in samples]
         counts = [(labels, _whole(labels.get(blocks, ""))) for labels, _ in samples]
-        return _size("block_size", max, sizes) | _size("block_count", sum, counts)
+        # vLLM adds up its data parallel engines' blocks, and gives that total for each `engine`.
+        total = max if "engine" in samples[0][0] else sum
+        return _size("block_size", max, sizes) | _size("block_count", total, counts)
 
 
 class _Watch:
