@@ -92,6 +92,15 @@ async def test_a_slower_tier_is_worth_less():
     assert engine.held() == 48
 
 
+async def test_a_reported_hit_is_not_a_second_copy():
+    engine, prompt = Engine(), stored([1, 2], TOKENS)
+    recomputed_last_block = stored([2], TOKENS[32:], 1)
+    await engine.send(prompt, prompt, prompt, recomputed_last_block, removed(2))
+    assert engine.held() == 64
+    await engine.send(removed(2), removed(1))
+    assert (engine.held(), engine.index.size) == (0, 0)
+
+
 async def test_media_salts_and_other_groups_stay_apart():
     engine = Engine()
     window = {"group_idx": 0, "kv_cache_spec_kind": "sliding_window"}
@@ -191,7 +200,8 @@ def test_the_index_agrees_with_a_naive_model(steps, unit):
         for store, path, medium in steps:
             if store:
                 prefixes = [path[: n + 1] for n in range(len(path))]
-                counts.update((prefix, medium) for prefix in prefixes)
+                if medium == "CPU" or not all(counts[prefix, medium] for prefix in prefixes):
+                    counts.update((prefix, medium) for prefix in prefixes)
                 await engine.send(stored(list(map(name, prefixes)), tokens(path), medium=medium))
             else:
                 counts -= Counter([(path, medium)])

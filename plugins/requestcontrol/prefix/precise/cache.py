@@ -58,7 +58,7 @@ class Cache:
         whole = bool(tokens) and len(tokens) == len(hashes) * size * 4
         if not self.unit and whole and event.kv_cache_spec_kind in _WHOLE_PREFIX:
             self.unit, self._group = -(-min_unit // size) * size, event.group_idx or 0
-        if (event.group_idx or 0) != self._group:
+        if (event.group_idx or 0) != self._group or self._reports_reuse(event):
             return
         one, limit = 1 << _COUNT_BITS * _tier(event.medium), len(self.blocks) + room()
         parent, extras = self._parent(event), _extras(event)
@@ -102,6 +102,17 @@ class Cache:
                 yield
         for level in self.levels:
             self._holders.release(level)
+
+    def _reports_reuse(self, event: Stored) -> bool:
+        """Whether it only repeats a prompt's start that the accelerator already holds.
+
+        On request, vLLM reports a cache hit so, and no removal will answer it. A true second
+        copy can look the same, but to forget a block early is better than to keep it for good.
+        """
+        if event.parent_block_hash is not None or _tier(event.medium):
+            return False
+        blocks = map(self.blocks.get, event.block_hashes)
+        return all(block and _best_tier(block.counts) == 0 for block in blocks)
 
     def _parent(self, event: Stored) -> _Block | None:
         if event.parent_block_hash is not None:
