@@ -67,7 +67,9 @@ class ResponseSide:
         if self._usage:
             self._usage.feed(chunk)
         if self._renamer:
-            data = self._renamer.feed(chunk) + (self._renamer.flush() if last else b"")
+            # Past its buffer's limit, Envoy sends the rest of a partial body around us.
+            no_more = last or self._mode == Mode.BUFFERED_PARTIAL
+            data = self._renamer.feed(chunk) + (self._renamer.flush() if no_more else b"")
         if last:
             self.finish(complete=True)
         if self._mode == Mode.FULL_DUPLEX_STREAMED:
