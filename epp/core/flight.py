@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
-from epp.api import Endpoints, Rejected, Request, Response
+from epp.api import Endpoint, Endpoints, Rejected, Request, Response
 from epp.api.instruments import Series
 
 from . import headers
@@ -41,6 +41,7 @@ class Flight:
         self._gaps: Series | None = None
         self._last_chunk_at = 0.0
         self._size = 0
+        self._sends_priority = False
 
     async def route(self) -> None:
         """Pick the destination, or raise `Rejected`."""
@@ -107,8 +108,7 @@ class Flight:
         request.priority = self._runtime.pool.priority_of(request)
         if parser and parser.plugin.rewrites_model:
             self._rewrite()
-            if self.pipeline.config.request_handler.propagate_priority:
-                self._set_field("priority", request.priority)
+            self._sends_priority = self.pipeline.config.request_handler.propagate_priority
         request.fairness_id = sent.get(headers.FAIRNESS_ID, "")
         for step in self.pipeline.hooks.request:
             step.consult(request)
@@ -193,6 +193,9 @@ class Flight:
         addresses = (e.address_at(port) if port else e.address for e in destination)
         request.target_endpoint = ",".join(dict.fromkeys(addresses))
         self.decision.endpoint, self.decision.destination = first, request.target_endpoint
+        if self._sends_priority:
+            # vLLM serves lower numbers first, unlike SGLang and our objectives.
+            self._set_field("priority", -request.priority if _is_vllm(first) else request.priority)
         if self.decision.probe:
             return
         self.response = Response(first, self._runtime.now())
@@ -266,6 +269,12 @@ class Flight:
         if self._ticket:
             self._queue.leave(self._ticket)
         self._queue.wake()
+
+
+def _is_vllm(endpoint: Endpoint) -> bool:
+    label = endpoint.labels.get
+    engine = label("llm-d.ai/engine-type") or label("inference.networking.k8s.io/engine-type", "")
+    return engine.lower() == "vllm"
 
 
 def _preferences(header: str) -> list[str]:

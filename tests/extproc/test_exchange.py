@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from epp.api import PoolState
 from epp.core.router import Router
 from epp.core.runtime import Runtime
+from epp.extproc.messages import unchanged
 from epp.extproc.options import Options
-from tests.support.extproc import body, converse, headers, lean, pieces, set_headers, trailers
+from tests.support.extproc import Mode, body, converse, headers, lean, pieces, set_headers, trailers
 from tests.support.plugins import endpoint, entry, pipeline
 from tests.support.stack import CHAT, chat
 
@@ -53,6 +54,35 @@ async def test_headers_are_read_from_either_field(field):
     sent = {":path": CHAT, "X-LLM-D-Model-Name-Rewrite": "other"}
     replies = await converse(make_router(), [headers(sent, field=field), body(BODY)])
     assert json.loads(pieces(replies, "request_body")[0].body)["model"] == "other"
+
+
+@pytest.mark.parametrize(
+    ("labels", "written"),
+    [
+        ({"llm-d.ai/engine-type": "vllm"}, -10),
+        ({"inference.networking.k8s.io/engine-type": "vLLM"}, -10),
+        ({"llm-d.ai/engine-type": "sglang"}, 10),
+        ({}, 10),
+    ],
+)
+async def test_priority_is_written_in_the_engines_own_direction(labels, written):
+    runtime, server = Runtime(), endpoint("a")
+    server.labels = labels
+    runtime.pool.update(PoolState([server], objectives={"high": 10}))
+    router = Router(runtime, pipeline(runtime=runtime, requestHandler={"propagatePriority": True}))
+    sent = {":path": CHAT, "x-llm-d-inference-objective": "high"}
+    replies = await converse(router, [headers(sent), body(BODY)])
+    assert json.loads(pieces(replies, "request_body")[0].body)["priority"] == written
+
+
+async def test_nothing_is_held_back_from_a_partly_buffered_response():
+    first = lean(headers({":path": CHAT, "x-llm-d-model-name-rewrite": "other"}))
+    first.protocol_config.response_body_mode = Mode.BUFFERED_PARTIAL
+    cut = body(b'{"model":"oth', "response_body", end=False)
+    replies = await converse(
+        make_router(), [first, body(BODY), headers(OK, "response_headers"), cut]
+    )
+    assert replies[-1] == unchanged("response_body")
 
 
 async def test_the_current_header_name_wins_even_when_empty():
