@@ -115,6 +115,8 @@ class Flags(BaseSettings):
                 lines.append(f"  {flag(name)}{f' (default {default})' if default else ''}")
                 text = " ".join(field.description.split())
                 lines += textwrap.wrap(text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6)
+        if lines[-1] == "Flags:":
+            return "\n".join(lines[:-2]).replace(" [flags]", "", 1)
         lines += ["", "Each flag is also a variable: --some-flag is EPP_SOME_FLAG."]
         return "\n".join(lines)
 
