@@ -12,6 +12,7 @@ from .problems import ConfigError, Problem
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # counted with aliases expanded
 MAX_DEPTH = 64
+_CHARACTERS_PER_VALUE = 64  # each alias of a text may become a copy of it
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -75,6 +76,9 @@ def parse_documents(text: str, source: str, first_line: int = 1) -> list[Any]:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         if "cannot start any token" in cause:
             cause += "; indent with spaces, and quote values that start with a symbol"
+        if "\xa0" in text:
+            found = text.count("\n", 0, text.index("\xa0")) + first_line
+            cause += f"; line {found} has a no-break space, which YAML does not take for a space"
         raise _error(source, line, f"is not valid YAML: {cause}") from None
     except (yaml.YAMLError, UnicodeError):
         raise _error(source, 0, "holds control characters; save it as UTF-8 text") from None
@@ -101,7 +105,8 @@ class _Converter:
                 raise self._fail(event, f"nests deeper than {MAX_DEPTH} levels; flatten it")
 
     def convert(self, node: yaml.Node, depth: int) -> Any:
-        self._budget -= 1
+        length = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        self._budget -= 1 + length // _CHARACTERS_PER_VALUE
         if self._budget < 0 or depth > MAX_DEPTH:
             limits = f"{MAX_VALUES} values or {MAX_DEPTH} levels"
             raise self._fail(node, f"expands to over {limits}; use fewer YAML aliases")

@@ -35,7 +35,9 @@ async def connect() -> AsyncIterator["Api"]:
     """Raises NoCluster if there are no credentials. It sends nothing yet."""
     found = await asyncio.to_thread(credentials.find)
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=found.tls), headers={"User-Agent": "epp"}
+        connector=aiohttp.TCPConnector(ssl=found.tls),
+        headers={"User-Agent": "epp", "Accept-Encoding": "identity"},
+        auto_decompress=False,
     ) as session:
         yield Api(session, found)
 

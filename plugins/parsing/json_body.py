@@ -1,15 +1,20 @@
 """Reads JSON bodies as leniently as the engines do."""
 
+import codecs
 import json
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from epp.api import Rejected, Request, Usage
 
 S = TypeVar("S", bound=Struct)
 _MAX_COUNT = 1 << 40
+# Decoding runs on the event loop, and three bytes of JSON can become an object of sixty.
+MAX_VALUES = 2_000_000
+_CONTAINER_WEIGHT = 8  # a list or an object costs as much as several numbers
+_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 
 
 class Body(Struct):
@@ -24,7 +29,7 @@ class Body(Struct):
         request.model = text(self.model)
         request.stream = self.stream is True
         request.cache_salt = text(self.cache_salt)
-        request.max_output_tokens = next(filter(None, map(count, output_limits)), None)
+        request.max_output_tokens = next(filter(None, map(_limit, output_limits)), None)
 
 
 class Reader(Generic[S]):
@@ -33,6 +38,8 @@ class Reader(Generic[S]):
     def __init__(self, shape: type[S]) -> None:
         self._shape = shape
         self._decoder = msgspec.json.Decoder(shape)
+        fields = [(name, Raw, Raw(b"null")) for name in shape.__struct_fields__]
+        self._splitter = msgspec.json.Decoder(msgspec.defstruct("Fields", fields))
 
     def request(self, body: bytes) -> S:
         try:
@@ -55,12 +62,36 @@ class Reader(Generic[S]):
             return self._shape()
 
     def _decode(self, document: bytes) -> S:
+        if len(document) * _CONTAINER_WEIGHT > MAX_VALUES and _values(document) > MAX_VALUES:
+            return self._decode_what_fits(document)
         try:
             return self._decoder.decode(document)
         except (msgspec.DecodeError, ValueError):
             # The engines use json.loads, which also takes NaN, lone surrogates and a BOM.
             value = json.loads(document)
         return self._shape(*(member(value, name) for name in self._shape.__struct_fields__))
+
+    def _decode_what_fits(self, document: bytes) -> S:
+        """Leave out the fields that hold too many values. The engine may well take them."""
+        try:
+            fields = self._splitter.decode(document.removeprefix(codecs.BOM_UTF8))
+        except (msgspec.DecodeError, ValueError):
+            return self._shape()  # only json.loads could tell whether it is valid
+        budget, decoded = MAX_VALUES, {}
+        for name in self._shape.__struct_fields__:
+            raw = bytes(getattr(fields, name))
+            cost = 0 if raw.startswith(b'"') else _values(raw)
+            if cost <= budget:
+                budget -= cost
+                decoded[name] = json.loads(raw)
+        return self._shape(**decoded)
+
+
+def _values(document: bytes) -> int:
+    """An upper bound, found without decoding: punctuation inside text counts too."""
+    marks = document.translate(None, _NOT_MARKS)
+    commas = marks.count(b",")
+    return commas + (len(marks) - commas) * _CONTAINER_WEIGHT
 
 
 def member(value: Any, key: str) -> Any:
@@ -76,6 +107,12 @@ def count(value: Any) -> int | None:
     if type(value) in (int, float) and 0 <= value < _MAX_COUNT and value == int(value):
         return int(value)
     return None
+
+
+def _limit(value: Any) -> int | None:
+    """The engines take a quoted number too."""
+    quoted = isinstance(value, str) and len(value) < 20 and value.isdecimal()
+    return count(int(value) if quoted else value)
 
 
 def merge_usage(usage: Usage, **counts: Any) -> None:

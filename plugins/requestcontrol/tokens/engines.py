@@ -48,6 +48,8 @@ class Engines:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
+            headers={"Accept-Encoding": "identity"},
+            auto_decompress=False,
         ) as self._session:
             await asyncio.Event().wait()
 

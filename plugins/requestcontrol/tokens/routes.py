@@ -13,6 +13,7 @@ _RENDERED = ("chat/completions", "completions", "messages", "responses")
 # These say how to deliver a generation. All else is passed on, since it may decide the tokens.
 _LEFT_OUT = ("stream", "stream_options", "kv_transfer_params")
 _MAX_BATCH = 16  # vLLM's /tokenize takes one prompt a call
+_MAX_KEYS = 200_000  # each at the top of a body becomes two objects
 
 _Ids = Annotated[list[int], msgspec.Meta(min_length=1)]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -58,6 +59,8 @@ class Question:
         self._api = next((a for a in (*_RENDERED, "generate") if request.path.endswith(a)), "")
         self.render_path = f"/v1/{self._api}/render" if self._api in _RENDERED else ""
         self.has_media = any(isinstance(part, Media) for p in request.prompts for part in p)
+        if request.body.count(b":") > _MAX_KEYS:
+            raise NoTokens("unsupported")
         try:
             self._fields = _BODY.decode(request.body)
         except (ValueError, RecursionError):

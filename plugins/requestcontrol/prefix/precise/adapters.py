@@ -9,6 +9,7 @@ import msgspec
 
 from epp.api import Endpoint
 
+from .asking import get
 from .index import MAX_ADAPTERS, Index
 
 _INTERVAL = 30.0
@@ -43,10 +44,9 @@ async def learn_adapters(index: Index) -> None:
 
 
 async def _adapters_of(endpoint: Endpoint) -> list[str]:
-    url, timeout = f"http://{endpoint.address}/v1/models", aiohttp.ClientTimeout(2)
     with suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
-        async with aiohttp.request("GET", url, timeout=timeout, allow_redirects=False) as reply:
-            if reply.status == 200 and (reply.content_length or 0) in range(1, _MAX_ANSWER):
-                models = msgspec.json.decode(await reply.read(), type=_Models).data
-                return [model.id for model in models if model.parent][:MAX_ADAPTERS]
+        _, answer = await get(f"http://{endpoint.address}/v1/models", _MAX_ANSWER)
+        if answer:
+            models = msgspec.json.decode(answer, type=_Models).data
+            return [model.id for model in models if model.parent][:MAX_ADAPTERS]
     return []

@@ -7,6 +7,7 @@ import msgspec
 
 from epp.api import Endpoint, Endpoints
 
+from .asking import get
 from .params import DEFAULT_PORT, PodDiscovery
 
 _MAX_ANSWER = 1 << 20
@@ -59,13 +60,12 @@ class Ports:
         """Read vLLM's list of event sources, unless the engine has answered before."""
         if self._said is not None:
             return
-        url, timeout = f"http://{self.endpoint.address}/kv_event_sources", aiohttp.ClientTimeout(2)
+        url = f"http://{self.endpoint.address}/kv_event_sources"
         try:
-            async with aiohttp.request("GET", url, timeout=timeout, allow_redirects=False) as reply:
-                fits = reply.status == 200 and (reply.content_length or 0) in range(1, _MAX_ANSWER)
-                said = msgspec.json.decode(await reply.read(), type=_ANSWER) if fits else {}
-                if reply.status < 500:
-                    self._said = said if len(said) <= _MAX_RANKS else {}
+            status, answer = await get(url, _MAX_ANSWER)
+            said = msgspec.json.decode(answer, type=_ANSWER) if answer else {}
+            if status < 500:
+                self._said = said if len(said) <= _MAX_RANKS else {}
         except (msgspec.DecodeError, ValueError):
             self._said = {}
         except (aiohttp.ClientError, OSError):
