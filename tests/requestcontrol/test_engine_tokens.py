@@ -104,6 +104,25 @@ async def test_what_decides_the_tokens_is_passed_on_and_the_key_stays_in_the_poo
     assert "authorization" not in outside.headers
 
 
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ({"reasoning_effort": None}, None),
+        ({"reasoning_effort": "none"}, {"reasoning_effort": "none", "enable_thinking": False}),
+        ({"documents": [{}], "chat_template_kwargs": {"a": 1}}, {"a": 1, "documents": [{}]}),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
+            {"reasoning_effort": "low", "enable_thinking": False},
+        ),
+    ],
+)
+async def test_tokenize_gets_what_the_chat_route_gives_its_template(fleet, fields, arguments):
+    server = await fleet.server(routes(TOKENIZES))
+    fleet.start(server)
+    assert ids(await fleet.tokens(chat(**fields))) == [IDS]
+    assert json.loads(server.seen[-1].body).get("chat_template_kwargs") == arguments
+
+
 @pytest.mark.parametrize("status", [403, 404])
 async def test_each_server_is_remembered_to_refuse_render(fleet, status):
     old, new = await fleet.server(routes(TOKENIZES, status)), await fleet.server(routes(RENDERS))

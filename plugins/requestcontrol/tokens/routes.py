@@ -46,6 +46,7 @@ class _Tokenized(msgspec.Struct):
     tokens: _Ids
 
 
+_NULL = msgspec.Raw(b"null")
 _BODY = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RENDER_REPLY = msgspec.json.Decoder(_Rendered | list[_Rendered])
 _TOKENIZE_REPLY = msgspec.json.Decoder(_Tokenized)
@@ -68,7 +69,7 @@ class Question:
         for key in _LEFT_OUT:
             self._fields.pop(key, None)
 
-    def body(self, model: str, **fields: str) -> bytes:
+    def body(self, model: str, **fields: object) -> bytes:
         named = {"model": model} if model else {}
         try:
             return msgspec.json.encode({**self._fields, **named, **fields})
@@ -80,13 +81,28 @@ class Question:
         if self.has_media or "truncate_prompt_tokens" in self._fields:
             return []
         if self._api == "chat/completions":
-            return [self.body(model)]
+            return [self.body(model, **self._template_arguments())]
         if self._api not in ("completions", "generate") or len(self._prompts) > _MAX_BATCH:
             return []
         texts = [p[0] for p in self._prompts if len(p) == 1 and isinstance(p[0], str)]
         if len(texts) < len(self._prompts):
             return []
         return [self.body(model, prompt=text) for text in texts]
+
+    def _template_arguments(self) -> dict[str, object]:
+        """vLLM's chat route gives these fields to the template, but its /tokenize ignores them."""
+        found = {k: self._fields.get(k, _NULL) for k in ("documents", "reasoning_effort")}
+        moved: dict[str, object] = {key: raw for key, raw in found.items() if raw != _NULL}
+        if not moved:
+            return {}
+        own = self._fields.get("chat_template_kwargs", _NULL)
+        try:
+            given = {} if own == _NULL else _BODY.decode(own)
+        except ValueError:
+            raise NoTokens("unsupported") from None
+        if "reasoning_effort" in moved and "enable_thinking" not in given:
+            moved["enable_thinking"] = bytes(found["reasoning_effort"]) != b'"none"'
+        return {"chat_template_kwargs": {**given, **moved}}
 
     def read_rendered(self, reply: bytearray) -> Tokens:
         decoded = _RENDER_REPLY.decode(reply)
