@@ -11,9 +11,10 @@ from pydantic import Field
 from yarl import URL
 
 from .flags import Flags, UsageError
+from .text import printable, some
 
 _TIMEOUT = 10
-_SHOWN = 10  # endpoints in a table or a list
+_SHOWN = 10  # endpoints in a table
 Json = dict[str, Any]
 
 
@@ -55,18 +56,18 @@ async def _explain(flags: ExplainFlags) -> str:
         ) as response:
             status, text = response.status, await response.text(errors="replace")
     except (aiohttp.ClientError, TimeoutError) as error:
-        cause = _plain(" ".join(str(error).split())) or f"no answer in {_TIMEOUT} s"
+        cause = printable(" ".join(str(error).split())) or f"no answer in {_TIMEOUT} s"
         raise UsageError(
             f"cannot reach {base} ({cause}); give the picker's metrics port as --url, "
             "through kubectl port-forward if it is in a cluster"
         ) from None
     if status in (401, 403, 503):
         hint = " (use --token or EPP_TOKEN)" if status == 401 else ""
-        raise UsageError(f"{base} answered {status}: {_plain(text.strip()[:300])}{hint}")
+        raise UsageError(f"{base} answered {status}: {printable(text.strip()[:300])}{hint}")
     try:
         document = json.loads(text)
         if status != 200:
-            raise UsageError(_plain(str(document["error"])))
+            raise UsageError(printable(str(document["error"])))
         return json.dumps(document, indent=2) if flags.json else _text(document)
     except (ValueError, LookupError, TypeError):
         raise UsageError(
@@ -75,7 +76,7 @@ async def _explain(flags: ExplainFlags) -> str:
 
 
 def _text(decision: Json) -> str:
-    return "\n".join(map(_plain, _lines(decision)))
+    return "\n".join(map(printable, _lines(decision)))
 
 
 def _lines(d: Json) -> Iterator[str]:
@@ -85,12 +86,12 @@ def _lines(d: Json) -> Iterator[str]:
     yield f"Model    {model or '-'}, priority {d['priority']}"
     yield f"Outcome  {d['outcome']} {d['status'] or ''}".rstrip() + timing
     if d["sidelined"]:
-        yield f"Sidelined: {_some(d['sidelined'])}"
+        yield f"Sidelined: {some(d['sidelined'])}"
     candidates = {c["address"]: c for c in d["candidates"]}
     for profile in d["profiles"]:
         yield from ("", f"Profile {profile['name']}")
         for step in profile["filters"]:
-            yield f"  {step['name']} dropped {_some(step['dropped']) or 'none'}"
+            yield f"  {step['name']} dropped {some(step['dropped']) or 'none'}"
         if profile["scores"]:
             yield from _table(profile, candidates)
     yield from ("", d["summary"])
@@ -120,16 +121,6 @@ def _table(profile: Json, candidates: dict[str, Json]) -> Iterator[str]:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
     if hidden := len(scores) - len(rows) + 1:
         yield f"  and {hidden} more; --json has all"
-
-
-def _some(addresses: list[str]) -> str:
-    more = f" and {len(addresses) - _SHOWN} more" if len(addresses) > _SHOWN else ""
-    return ", ".join(addresses[:_SHOWN]) + more
-
-
-def _plain(text: str) -> str:
-    """Clients choose ids and model names, and a terminal would obey their control characters."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def main(argv: list[str]) -> int:

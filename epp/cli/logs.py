@@ -9,6 +9,7 @@ from epp.core.decisions import VERBOSE
 
 from .log_writer import LogWriter
 from .settings import Settings
+from .text import printable
 
 MAX_TEXT = 16_000
 _NAMED_LEVELS = {
@@ -26,11 +27,6 @@ def configure(settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("epp").setLevel(_level(settings.zap_log_level.lower() or str(settings.v)))
-
-
-def printable(text: str) -> str:
-    """With control characters escaped, so that it cannot steer a terminal or forge a line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _level(chosen: str) -> int:

@@ -13,8 +13,8 @@ import aiohttp
 from pydantic import Field, field_validator, model_validator
 
 from .flags import Flags, UsageError
-from .logs import printable
 from .probe_client import Answer, ask
+from .text import printable, some
 
 
 class ProbeFlags(Flags):
@@ -133,13 +133,9 @@ async def _details(flags: ProbeFlags, request_id: str, staleness: float) -> list
         ]
     if missing := [address for address, age in ages.items() if age is None]:
         lines.append(
-            f"Metrics are missing for {_some(missing)}: check that /metrics is served there, "
+            f"Metrics are missing for {some(missing)}: check that /metrics is served there, "
             "by an engine that the picker knows."
         )
     if stale := [f"{a} ({age:.1f} s old)" for a, age in ages.items() if (age or 0) > staleness]:
-        lines.append(f"Metrics are stale for {_some(stale)}: the picker's log says why.")
+        lines.append(f"Metrics are stale for {some(stale)}: the picker's log says why.")
     return lines
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
