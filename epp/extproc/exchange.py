@@ -78,6 +78,9 @@ class Exchange:
             return self._response.trailers()
         if kind is None:
             return ()
+        if message.observability_mode:  # a pick would be counted, and never used
+            log.warning("not routing: turn off Envoy's observability_mode, which ignores replies")
+            return ()
         if self.state is not State.RECEIVING:
             return (messages.unchanged(kind),)
         if self._options.use_subset_hints and (hint := messages.subset_hint(message)) is not None:

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65pp/extproc/ext_proc.proto\x12\x0b\x65pp.extproc\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xc5\x03\n\x11ProcessingRequest\x12\x33\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12\x34\n\x10response_headers\x18\x03 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12-\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12.\n\rresponse_body\x18\x05 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12\x35\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12\x36\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12/\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x15.epp.extproc.Metadata\x12;\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\".epp.extproc.ProtocolConfigurationB\t\n\x07request\"\xd3\x04\n\x12ProcessingResponse\x12\x37\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x38\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x31\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x32\n\rresponse_body\x18\x04 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x39\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12:\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12<\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x1e.epp.extproc.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x32\n\rmode_override\x18\t \x01(\x0b\x32\x1b.epp.extproc.ProcessingMode\x12;\n\x18override_message_timeout\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationB\n\n\x08response\"\xa2\x01\n\x15ProtocolConfiguration\x12\x43\n\x11request_body_mode\x18\x01 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x02 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\"\xc9\x03\n\x0eProcessingMode\x12\x43\n\x11request_body_mode\x18\x03 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x04 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12H\n\x14request_trailer_mode\x18\x05 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\x12I\n\x15response_trailer_mode\x18\x06 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\"1\n\x0eHeaderSendMode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x08\n\x04SEND\x10\x01\x12\x08\n\x04SKIP\x10\x02\"d\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\"M\n\x0bHttpHeaders\x12\'\n\x07headers\x18\x01 \x01(\x0b\x32\x16.epp.extproc.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x0e\n\x0cHttpTrailers\"6\n\tHeaderMap\x12)\n\x07headers\x18\x01 \x03(\x0b\x32\x18.epp.extproc.HeaderValue\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x9e\x01\n\x08Metadata\x12\x42\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32).epp.extproc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"@\n\x0fHeadersResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"=\n\x0c\x42odyResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"\x12\n\x10TrailersResponse\"\x93\x01\n\x0e\x43ommonResponse\x12\x34\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x30\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"]\n\x0eHeaderMutation\x12\x33\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x1e.epp.extproc.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xda\x01\n\x11HeaderValueOption\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x18.epp.extproc.HeaderValue\x12H\n\rappend_action\x18\x03 \x01(\x0e\x32\x31.epp.extproc.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"j\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12>\n\x11streamed_response\x18\x03 \x01(\x0b\x32!.epp.extproc.StreamedBodyResponseH\x00\x42\n\n\x08mutation\";\n\x14StreamedBodyResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x89\x01\n\x11ImmediateResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.epp.extproc.HttpStatus\x12,\n\x07headers\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65pp/extproc/ext_proc.proto\x12\x0b\x65pp.extproc\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xe1\x03\n\x11ProcessingRequest\x12\x33\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12\x34\n\x10response_headers\x18\x03 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12-\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12.\n\rresponse_body\x18\x05 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12\x35\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12\x36\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12/\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x15.epp.extproc.Metadata\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12;\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\".epp.extproc.ProtocolConfigurationB\t\n\x07request\"\xd3\x04\n\x12ProcessingResponse\x12\x37\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x38\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x31\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x32\n\rresponse_body\x18\x04 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x39\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12:\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12<\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x1e.epp.extproc.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x32\n\rmode_override\x18\t \x01(\x0b\x32\x1b.epp.extproc.ProcessingMode\x12;\n\x18override_message_timeout\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationB\n\n\x08response\"\xa2\x01\n\x15ProtocolConfiguration\x12\x43\n\x11request_body_mode\x18\x01 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x02 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\"\xc9\x03\n\x0eProcessingMode\x12\x43\n\x11request_body_mode\x18\x03 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x04 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12H\n\x14request_trailer_mode\x18\x05 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\x12I\n\x15response_trailer_mode\x18\x06 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\"1\n\x0eHeaderSendMode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x08\n\x04SEND\x10\x01\x12\x08\n\x04SKIP\x10\x02\"d\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\"M\n\x0bHttpHeaders\x12\'\n\x07headers\x18\x01 \x01(\x0b\x32\x16.epp.extproc.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x0e\n\x0cHttpTrailers\"6\n\tHeaderMap\x12)\n\x07headers\x18\x01 \x03(\x0b\x32\x18.epp.extproc.HeaderValue\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x9e\x01\n\x08Metadata\x12\x42\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32).epp.extproc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"@\n\x0fHeadersResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"=\n\x0c\x42odyResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"\x12\n\x10TrailersResponse\"\x93\x01\n\x0e\x43ommonResponse\x12\x34\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x30\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"]\n\x0eHeaderMutation\x12\x33\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x1e.epp.extproc.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xda\x01\n\x11HeaderValueOption\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x18.epp.extproc.HeaderValue\x12H\n\rappend_action\x18\x03 \x01(\x0e\x32\x31.epp.extproc.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"j\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12>\n\x11streamed_response\x18\x03 \x01(\x0b\x32!.epp.extproc.StreamedBodyResponseH\x00\x42\n\n\x08mutation\";\n\x14StreamedBodyResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x89\x01\n\x11ImmediateResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.epp.extproc.HttpStatus\x12,\n\x07headers\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,51 +36,51 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_METADATA_FILTERMETADATAENTRY']._loaded_options = None
   _globals['_METADATA_FILTERMETADATAENTRY']._serialized_options = b'8\001'
   _globals['_PROCESSINGREQUEST']._serialized_start=106
-  _globals['_PROCESSINGREQUEST']._serialized_end=559
-  _globals['_PROCESSINGRESPONSE']._serialized_start=562
-  _globals['_PROCESSINGRESPONSE']._serialized_end=1157
-  _globals['_PROTOCOLCONFIGURATION']._serialized_start=1160
-  _globals['_PROTOCOLCONFIGURATION']._serialized_end=1322
-  _globals['_PROCESSINGMODE']._serialized_start=1325
-  _globals['_PROCESSINGMODE']._serialized_end=1782
-  _globals['_PROCESSINGMODE_HEADERSENDMODE']._serialized_start=1631
-  _globals['_PROCESSINGMODE_HEADERSENDMODE']._serialized_end=1680
-  _globals['_PROCESSINGMODE_BODYSENDMODE']._serialized_start=1682
-  _globals['_PROCESSINGMODE_BODYSENDMODE']._serialized_end=1782
-  _globals['_HTTPHEADERS']._serialized_start=1784
-  _globals['_HTTPHEADERS']._serialized_end=1861
-  _globals['_HTTPBODY']._serialized_start=1863
-  _globals['_HTTPBODY']._serialized_end=1910
-  _globals['_HTTPTRAILERS']._serialized_start=1912
-  _globals['_HTTPTRAILERS']._serialized_end=1926
-  _globals['_HEADERMAP']._serialized_start=1928
-  _globals['_HEADERMAP']._serialized_end=1982
-  _globals['_HEADERVALUE']._serialized_start=1984
-  _globals['_HEADERVALUE']._serialized_end=2044
-  _globals['_METADATA']._serialized_start=2047
-  _globals['_METADATA']._serialized_end=2205
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=2127
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=2205
-  _globals['_HEADERSRESPONSE']._serialized_start=2207
-  _globals['_HEADERSRESPONSE']._serialized_end=2271
-  _globals['_BODYRESPONSE']._serialized_start=2273
-  _globals['_BODYRESPONSE']._serialized_end=2334
-  _globals['_TRAILERSRESPONSE']._serialized_start=2336
-  _globals['_TRAILERSRESPONSE']._serialized_end=2354
-  _globals['_COMMONRESPONSE']._serialized_start=2357
-  _globals['_COMMONRESPONSE']._serialized_end=2504
-  _globals['_HEADERMUTATION']._serialized_start=2506
-  _globals['_HEADERMUTATION']._serialized_end=2599
-  _globals['_HEADERVALUEOPTION']._serialized_start=2602
-  _globals['_HEADERVALUEOPTION']._serialized_end=2820
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2739
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2820
-  _globals['_BODYMUTATION']._serialized_start=2822
-  _globals['_BODYMUTATION']._serialized_end=2928
-  _globals['_STREAMEDBODYRESPONSE']._serialized_start=2930
-  _globals['_STREAMEDBODYRESPONSE']._serialized_end=2989
-  _globals['_IMMEDIATERESPONSE']._serialized_start=2992
-  _globals['_IMMEDIATERESPONSE']._serialized_end=3129
-  _globals['_HTTPSTATUS']._serialized_start=3131
-  _globals['_HTTPSTATUS']._serialized_end=3157
+  _globals['_PROCESSINGREQUEST']._serialized_end=587
+  _globals['_PROCESSINGRESPONSE']._serialized_start=590
+  _globals['_PROCESSINGRESPONSE']._serialized_end=1185
+  _globals['_PROTOCOLCONFIGURATION']._serialized_start=1188
+  _globals['_PROTOCOLCONFIGURATION']._serialized_end=1350
+  _globals['_PROCESSINGMODE']._serialized_start=1353
+  _globals['_PROCESSINGMODE']._serialized_end=1810
+  _globals['_PROCESSINGMODE_HEADERSENDMODE']._serialized_start=1659
+  _globals['_PROCESSINGMODE_HEADERSENDMODE']._serialized_end=1708
+  _globals['_PROCESSINGMODE_BODYSENDMODE']._serialized_start=1710
+  _globals['_PROCESSINGMODE_BODYSENDMODE']._serialized_end=1810
+  _globals['_HTTPHEADERS']._serialized_start=1812
+  _globals['_HTTPHEADERS']._serialized_end=1889
+  _globals['_HTTPBODY']._serialized_start=1891
+  _globals['_HTTPBODY']._serialized_end=1938
+  _globals['_HTTPTRAILERS']._serialized_start=1940
+  _globals['_HTTPTRAILERS']._serialized_end=1954
+  _globals['_HEADERMAP']._serialized_start=1956
+  _globals['_HEADERMAP']._serialized_end=2010
+  _globals['_HEADERVALUE']._serialized_start=2012
+  _globals['_HEADERVALUE']._serialized_end=2072
+  _globals['_METADATA']._serialized_start=2075
+  _globals['_METADATA']._serialized_end=2233
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=2155
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=2233
+  _globals['_HEADERSRESPONSE']._serialized_start=2235
+  _globals['_HEADERSRESPONSE']._serialized_end=2299
+  _globals['_BODYRESPONSE']._serialized_start=2301
+  _globals['_BODYRESPONSE']._serialized_end=2362
+  _globals['_TRAILERSRESPONSE']._serialized_start=2364
+  _globals['_TRAILERSRESPONSE']._serialized_end=2382
+  _globals['_COMMONRESPONSE']._serialized_start=2385
+  _globals['_COMMONRESPONSE']._serialized_end=2532
+  _globals['_HEADERMUTATION']._serialized_start=2534
+  _globals['_HEADERMUTATION']._serialized_end=2627
+  _globals['_HEADERVALUEOPTION']._serialized_start=2630
+  _globals['_HEADERVALUEOPTION']._serialized_end=2848
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2767
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2848
+  _globals['_BODYMUTATION']._serialized_start=2850
+  _globals['_BODYMUTATION']._serialized_end=2956
+  _globals['_STREAMEDBODYRESPONSE']._serialized_start=2958
+  _globals['_STREAMEDBODYRESPONSE']._serialized_end=3017
+  _globals['_IMMEDIATERESPONSE']._serialized_start=3020
+  _globals['_IMMEDIATERESPONSE']._serialized_end=3157
+  _globals['_HTTPSTATUS']._serialized_start=3159
+  _globals['_HTTPSTATUS']._serialized_end=3185
 # @@protoc_insertion_point(module_scope)

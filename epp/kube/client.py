@@ -19,6 +19,7 @@ CONNECT_TIMEOUT = 5.0
 REQUEST_TIMEOUT = 30.0
 # The server ends each watch after this long, so one that lasts longer is a dead connection.
 WATCH_SECONDS = 30
+MAX_ANSWER = 256 << 20  # a page of a list
 MAX_LINE = 8 << 20  # etcd holds no object over 1.5 MiB
 
 
@@ -55,7 +56,7 @@ class Api:
     ) -> dict[str, Any]:
         """Raises ApiError. The body of a PATCH is a merge patch."""
         async with self._open(method, path, body, query, REQUEST_TIMEOUT) as response:
-            return msgspec.json.decode(await response.read(), type=dict[str, Any])
+            return msgspec.json.decode(await _body(response), type=dict[str, Any])
 
     async def watch(self, path: str, **query: str | int) -> AsyncGenerator[dict[str, Any], None]:
         """Events, until the server ends the watch. An ERROR event is raised as an ApiError."""
@@ -119,8 +120,17 @@ class Api:
             return self._token
 
 
+async def _body(response: aiohttp.ClientResponse) -> bytearray:
+    body = bytearray()
+    async for chunk in response.content.iter_chunked(1 << 16):
+        body += chunk
+        if len(body) > MAX_ANSWER:
+            raise ApiError(0, f"the answer to {response.url.path} is over {MAX_ANSWER >> 20} MiB")
+    return body
+
+
 async def _refusal(response: aiohttp.ClientResponse) -> str:
     try:
-        return str(msgspec.json.decode(await response.read())["message"])
+        return str(msgspec.json.decode(await _body(response))["message"])
     except (ValueError, KeyError, TypeError):
         return f"{response.status} {response.reason}"

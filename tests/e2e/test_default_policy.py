@@ -7,7 +7,7 @@ import pytest
 
 from epp.sim.trace import read_trace
 from tests.support.backend import event, fixed, streamed, vllm_page
-from tests.support.stack import chat
+from tests.support.stack import chat, connection_manager
 from tests.support.waiting import until
 
 EJECTED = "llm_d_epp_endpoint_ejected"
@@ -70,6 +70,17 @@ async def test_a_broken_endpoint_is_sidelined_and_probed_back_in(either_stack, f
     stack.script(fixed(b"{}", status=400))
     await stack.spread(40)
     assert await stack.picker.metric("llm_d_epp_ejections_total") == 1
+
+
+async def test_a_dead_endpoint_is_sidelined_behind_a_proxy_that_does_not_retry(either_stack):
+    def no_retries(config):
+        host = connection_manager(config)["route_config"]["virtual_hosts"][0]
+        del host["routes"][-1]["route"]["retry_policy"]
+
+    stack = await either_stack.start(edit=no_retries)
+    await stack.backends[0].stop()
+    assert (await stack.spread(60))["b1"] >= 54
+    assert await stack.picker.metric(EJECTED) == 1
 
 
 async def test_a_recorded_trace_keeps_the_sharing_and_no_text(stack):

@@ -135,6 +135,14 @@ async def test_buffering_is_bounded(limits, status):
     assert options.buffered_bytes == 0
 
 
+async def test_nothing_is_picked_for_a_proxy_that_only_observes(caplog):
+    router, message = make_router(), headers({":path": "/v1/models"}, end=True)
+    message.observability_mode = True
+    assert await converse(router, [message]) == []
+    assert router.runtime.decisions.count == 0
+    assert "observability_mode" in caplog.text
+
+
 async def test_some_room_for_bodies_is_kept_for_the_highest_priority():
     router = make_router()
     router.runtime.pool.update(PoolState([endpoint()], objectives={"high": 1}))
