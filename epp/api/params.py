@@ -37,6 +37,13 @@ def format_duration(seconds: float) -> str:
     return f"{amount:.6f}".rstrip("0").rstrip(".") + unit
 
 
+def _format_quantity(amount: int) -> int | str:
+    for unit in ("Gi", "Mi"):
+        if amount and amount % _MULTIPLES[unit] == 0:
+            return f"{amount // _MULTIPLES[unit]}{unit}"
+    return amount
+
+
 def _parse_quantity(value: object) -> int:
     found = re.fullmatch(r"(\d+\.?\d*(?:[eE]\d{1,2})?)([A-Za-z]*?)B?", str(value).strip())
     if not found or found[2] not in _MULTIPLES:
@@ -55,6 +62,7 @@ Duration = Annotated[
 Quantity = Annotated[
     int,
     BeforeValidator(_parse_quantity),
+    PlainSerializer(_format_quantity),
     WithJsonSchema({"type": ["string", "number"], "format": "quantity"}),
 ]
 """A count or a size, written as `1000`, `1k` or `1Gi`."""

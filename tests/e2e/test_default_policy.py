@@ -15,7 +15,8 @@ EJECTED = "llm_d_epp_endpoint_ejected"
 
 async def test_a_shared_system_prompt_spreads_as_load_grows(either_stack):
     stack = await either_stack.start(backends=4)
-    stack.script(streamed(b"data: 1\n\n", asyncio.Event()))
+    # Not an event stream, or this machine's jitter would be learned as the endpoints' speeds.
+    stack.script(streamed(b"{", asyncio.Event(), headers={"content-type": "application/json"}))
     used = []
     for number in range(1, 81):
         stack.launch(chat("You are a helpful assistant. " * 300 + str(number), stream=True))
