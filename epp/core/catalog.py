@@ -137,7 +137,7 @@ class Catalog:
             self._report.error(at if entry.parameters else entry.at, f"{name}: {error}")
         except AlreadyReported:
             pass
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._report.error(entry.at, f"{name} failed to start: {type(error).__name__}: {error}")
         self._building.pop()
         if name not in self.built:

@@ -37,7 +37,7 @@ class Follower:
                 self._apply()  # at once, with the addresses we have: DNS may be slow
                 self._changed.set()
             await resolving
-        except Exception:
+        except (Exception, SystemExit):
             log.exception("discovery failed; routing on the last known pool until a restart")
         finally:
             resolving.cancel()

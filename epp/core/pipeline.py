@@ -24,7 +24,7 @@ from epp.config.schema import PickerConfig
 
 from .flow.policy import FlowPolicy
 from .profile import Profile, ProfileRun, checked_endpoints
-from .steps import BadResult, Step
+from .steps import BadResult, Step, start
 from .telemetry import Telemetry
 
 
@@ -126,7 +126,7 @@ class Pipeline:
 
 async def _finish_in_time(step: Step, pending: Awaitable[None]) -> None:
     # A task of its own, so that a producer which ignores cancellation cannot hold the request.
-    task = asyncio.ensure_future(pending)
+    task = start(pending)
     timeout = cast(Producer, step.plugin).timeout
     try:
         await asyncio.wait([task], timeout=timeout)

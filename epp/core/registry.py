@@ -28,7 +28,7 @@ def plugin_class(kind: str, directory: Path | None = None) -> type[Plugin]:
         raise UnknownType(why_missing(kind) or becomes(kind) or unknown)
     try:
         found = installed()[kind].load() if kind in installed() else _import(kind, directory)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UnknownType(
             f"cannot load {kind}: {type(error).__name__}: {error}; a module must be installed, "
             "on PYTHONPATH or beside the config file"

@@ -8,7 +8,7 @@ from .flow.queue import Queue
 from .pipeline import Pipeline
 from .replicas.sync import Link
 from .runtime import Runtime
-from .steps import Step
+from .steps import Step, contained
 
 SYNC_INTERVAL = 0.05
 SYNC_TIMEOUT = 1.0
@@ -78,6 +78,6 @@ class Router:
 
 async def _run(step: Step) -> None:
     try:
-        await step.method()
+        await contained(step.method())
     except Exception as error:
         step.failed(error)

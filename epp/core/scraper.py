@@ -9,7 +9,7 @@ from math import ceil
 from epp.api import Endpoint, Endpoints, Extractor, Metric, Source
 
 from .runtime import Runtime
-from .steps import explain
+from .steps import explain, start
 
 log = logging.getLogger(__name__)
 # llama.cpp answers only between prefills, so slow can mean busy.
@@ -101,8 +101,8 @@ class Scraper:
         elif now >= poll.due:
             poll.started, poll.due = now, now + poll.source.interval - self._tick / 2
             try:
-                poll.pending = asyncio.ensure_future(poll.source.fetch(poll.endpoint))
-            except Exception as error:
+                poll.pending = start(poll.source.fetch(poll.endpoint))
+            except (Exception, SystemExit) as error:
                 self._failed(poll, explain(error))
             else:
                 poll.pending.add_done_callback(partial(self._fetched, poll))
@@ -128,7 +128,7 @@ class Scraper:
             if reading is None:
                 return ""
             self._pool.report(endpoint, reading)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return f"{extractor.name} failed: {type(error).__name__}: {error}"
         if not reading.missing:
             return ""

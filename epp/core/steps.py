@@ -1,16 +1,18 @@
 """Calls into plugins: each is timed, and a failure is contained, counted and named."""
 
+import asyncio
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from epp.api import Plugin, Rejected
 
 from .telemetry import Telemetry
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class BadResult(Exception):
@@ -34,6 +36,10 @@ class Step:
         started = perf_counter()
         try:
             return self.method(*arguments)
+        except (Exception, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # such as sys.exit(), which would end the picker
+            raise BadResult(explain(error)) from error
         finally:
             self._time.observe(perf_counter() - started)
 
@@ -66,6 +72,28 @@ class Step:
         self._errors.add()
         log.error("plugin %s failed in %s: %s", self.name, self._point, explain(error))
         log.debug("plugin %s raised", self.name, exc_info=error)
+
+
+async def contained(pending: Awaitable[T]) -> T:
+    """Await a plugin's work. Apart from a cancellation, whatever it raises is an `Exception`."""
+    try:
+        return await pending
+    except (Exception, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        raise BadResult(explain(error)) from error
+
+
+def start(pending: Awaitable[T]) -> asyncio.Future[T]:
+    """Run a plugin's work on its own. A SystemExit in a bare task would end the event loop."""
+    if not asyncio.iscoroutine(pending):
+        return asyncio.ensure_future(pending)
+    task = asyncio.create_task(contained(pending))
+    task.add_done_callback(lambda _: pending.close())  # it may be cancelled before it starts
+    return task
 
 
 def explain(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from msgspec import DecodeError, msgpack
 from epp.api import Endpoint, Metric, Syncer
 
 from ..pool import Pool
-from ..steps import Step, explain
+from ..steps import Step, contained, explain
 from ..telemetry import Telemetry
 from .events import Inbox, Outbox
 from .load import SharedLoad
@@ -97,7 +97,7 @@ class Replicas:
             await asyncio.sleep(link.interval)
         while True:
             try:
-                messages = await self._exchange(link)
+                messages = await contained(self._exchange(link))
             except Exception as error:
                 self._report(link, error)
                 await asyncio.sleep(RETRY)
