@@ -125,9 +125,16 @@ class Bootstrap:
         )
 
     def _picker_cluster(self) -> Config:
+        http2 = {
+            "max_concurrent_streams": _MAX_STREAMS,
+            # By default Envoy takes its own backlog in a burst for a flood, and closes the
+            # connection with every stream on it.
+            "max_outbound_frames": 100 * _MAX_STREAMS,
+            "max_outbound_control_frames": 10 * _MAX_STREAMS,
+        }
         cluster = _cluster(
             _PICKER_CLUSTER,
-            protocol={"explicit_http_config": {"http2_protocol_options": {}}},
+            protocol={"explicit_http_config": {"http2_protocol_options": http2}},
             load_assignment=load_assignment(
                 _PICKER_CLUSTER, [(self.picker_address, self.picker_port)]
             ),

@@ -45,6 +45,8 @@ def grpc_server(max_receive: int = 4096, max_send: int = -1) -> grpc.aio.Server:
             # The defaults cancel a quarter of a burst of 5,000 new streams.
             ("grpc.server.max_pending_requests", 100_000),
             ("grpc.server.max_pending_requests_hard_limit", 100_000),
+            # And those still waiting to be accepted after 30 s. That is for Envoy to decide.
+            ("grpc.server_max_unrequested_time_in_server", LONGEST_WAIT),
         ]
     )
 
