@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=epp/extproc=proto epp/extproc/ext_proc.proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: bench demo test lint proto table pins
+.PHONY: bench soak demo test lint proto table pins
 
 demo: .venv/.demo
 	$(BIN)/epp demo $(ARGS)
@@ -15,6 +15,9 @@ test: lint
 bench: .venv/.demo .venv/peers/sglang-router .venv/peers/vllm-router
 	$(BIN)/python -m compileall -q epp plugins
 	$(BIN)/python -m bench.cost $(ARGS)
+
+soak: .venv/.demo
+	$(BIN)/python -m bench.soak $(ARGS)
 
 # The routers that the benchmark compares with, from their makers' packages.
 VERSION_sglang-router := 0.3.2
