@@ -10,7 +10,7 @@ from pydantic import SecretStr
 from epp.admin.history import History
 from epp.admin.status import Status
 from epp.admin.web import application
-from epp.api import Params, Plugin
+from epp.api import Params, Plugin, Request
 from epp.cli.effective import effective_yaml, public_yaml
 from epp.core.router import Router
 from epp.core.runtime import Runtime
@@ -83,7 +83,7 @@ def test_a_point_of_history_covers_only_its_own_interval():
     runtime = Runtime(now=lambda: clock[0])
     history, labels = History(runtime), ("m", "m", "f", "0")
     runtime.decisions.count = 10
-    runtime.telemetry.requests.failed(labels, "Internal")
+    runtime.telemetry.requests.refused(Request(), 500)
     for seconds in [0.15] * 9 + [0.5]:
         runtime.telemetry.requests.first_token(labels, seconds, True)
     for clock[0] in (2, 4):
