@@ -19,9 +19,9 @@ from pathlib import Path
 import msgspec
 
 from epp.api import ConfigError, Rejected
-from epp.api.documents import decode, parse_documents
 from epp.core.json_field import with_field
 from epp.extproc.usage import EventUsage
+from epp.files.documents import decode, parse_documents
 from epp.testing import make_plugin, make_request
 from epp_plugins.datalayer.metrics.page import Family
 from epp_plugins.requestcontrol.prefix.precise import events

@@ -6,7 +6,8 @@ from itertools import count
 from random import Random
 from typing import Any, TypeVar, overload
 
-from epp.api import Endpoint, Endpoints, Metrics, Plugin, PoolState, Reading, Request
+from epp.api import Endpoint, Endpoints, Plugin, PoolState, Reading, Request
+from epp.api.endpoint import Metrics
 from epp.config.load import load_config_text
 from epp.core.builder import build_pipeline
 from epp.core.flight import Flight

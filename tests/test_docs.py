@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from epp.admin.old_names import OLD_NAMES
 from epp.api import Plugin, PoolState, Request
 from epp.cli import plugins
 from epp.cli.check import CheckFlags
@@ -128,8 +129,9 @@ def test_flags_that_are_mentioned_exist_and_the_pickers_are_all_listed():
 
 
 async def test_metrics_that_are_mentioned_exist_and_all_are_listed():
-    metrics = await exported_metrics()
-    exported = {name for metric in metrics for name in (metric.name, metric.old_name) if name}
+    exported = {metric.name for metric in await exported_metrics()}
+    assert OLD_NAMES.keys() <= exported
+    exported |= {old.name for old in OLD_NAMES.values()}
 
     assert mentions(METRIC) - exported == set()
     assert exported - mentions(METRIC, "docs/metrics.md") == set()

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epp.api import ConfigError
-from epp.api.documents import parse_documents
 from epp.core import json_field
 from epp.core.json_field import MAX_KEYS, with_field
+from epp.files.documents import parse_documents
 from epp.testing import make_plugin, make_request
 from epp_plugins.requestcontrol.prefix.precise.asking import get
 from epp_plugins.requestcontrol.tokens.routes import NoTokens, Question

@@ -5,11 +5,14 @@ from importlib import import_module
 from pathlib import Path
 
 from epp import api, testing
-from epp.api.validation import models_in
+from epp.admin.old_names import OLD_NAMES
+from epp.api.endpoint import Metrics
+from epp.api.instruments import Series
 from epp.cli.flags import Flags, flag
 from epp.cli.main import COMMANDS
 from epp.config.schema import PickerConfig
 from epp.core.registry import installed, params_model, plugin_class
+from epp.files.validation import models_in
 from tests.support.exported import exported_metrics
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -26,13 +29,17 @@ def parameters(function):
 
 
 def python_names():
+    for method in (Series.add, Series.set, Series.observe):
+        yield f"python epp.api.Metric.labels().{method.__name__}({parameters(method)})"
+    yield from (f"python epp.api.Endpoint.metrics.{field}" for field in Metrics.__struct_fields__)
     for module in (api, testing):
         for name in module.__all__:
             thing, path = getattr(module, name), f"python {module.__name__}.{name}"
             yield f"{path}({parameters(thing)})" if inspect.isfunction(thing) else path
             if not inspect.isclass(thing) or not thing.__module__.startswith("epp."):
                 continue
-            if thing not in MADE_BY_THE_PICKER and inspect.isfunction(vars(thing).get("__init__")):
+            takes_fields = inspect.isfunction(vars(thing).get("__init__")) or thing is api.Reading
+            if takes_fields and thing not in MADE_BY_THE_PICKER:
                 yield f"{path}({parameters(thing)})"
             yield from (f"{path}.{field}" for field in inspect.get_annotations(thing))
             for member, value in vars(thing).items():
@@ -79,12 +86,10 @@ def config_keys():
 async def surface():
     lines = {*python_names(), *flags(), *config_keys()}
     for metric in await exported_metrics():
-        old_labels = [metric.old_labels.get(name, name) for name in metric.label_names]
         lines.add(f"metric {metric.name} {metric.kind} {{{','.join(metric.label_names)}}}")
-        if metric.old_name:
-            lines.add(
-                f"metric {metric.old_name} {metric.kind} {{{','.join(filter(None, old_labels))}}}"
-            )
+        if old := OLD_NAMES.get(metric.name):
+            labels = filter(None, (old.labels.get(name, name) for name in metric.label_names))
+            lines.add(f"metric {old.name} {metric.kind} {{{','.join(labels)}}}")
     return {line for line in lines - INTERNAL if "._" not in line}
 
 

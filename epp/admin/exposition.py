@@ -1,8 +1,13 @@
-"""Renders the metrics page with prometheus-client, without holding up requests."""
+"""Renders the metrics page with prometheus-client, a slice at a time between requests.
+
+A thread would hold the interpreter's lock for longer at a time.
+"""
 
 import asyncio
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import add
+from time import perf_counter
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.metrics_core import Metric as Family
@@ -10,9 +15,14 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from epp.api import Metric
+from epp.api.instruments import Series
 from epp.core.telemetry import Telemetry
 
-Rows = dict[tuple[str, ...], tuple[float, list[int]]]
+from .old_names import OLD_NAMES
+
+Rows = list[tuple[tuple[str, ...], Series]]
+_SLICE = 0.002  # seconds of work before requests get their turn
+_LINES_AT_ONCE = 100
 
 
 class Exposition:
@@ -24,50 +34,60 @@ class Exposition:
         async with self._one_at_a_time:
             for sample in self._telemetry.samplers:
                 sample()
-            # Copied here, where nothing changes them, and formatted in a thread.
-            copies = [
-                (m, {labels: (s.value, s.counts[:]) for labels, s in m.series.items()})
-                for m in self._telemetry.metrics.values()
-            ]
-            return await asyncio.to_thread(generate_latest, _Snapshot(copies))
+            parts, due = [generate_latest(PROCESS_COLLECTOR)], perf_counter() + _SLICE
+            for metric in list(self._telemetry.metrics.values()):
+                for part in _under_each_name(metric):
+                    parts.append(part)
+                    if perf_counter() > due:
+                        await asyncio.sleep(0)
+                        due = perf_counter() + _SLICE
+            return b"".join(parts)
 
 
-class _Snapshot(Collector):
-    def __init__(self, copies: Sequence[tuple[Metric, Rows]]) -> None:
-        self._copies = copies
-
-    def collect(self) -> Iterator[Family]:
-        yield from PROCESS_COLLECTOR.collect()
-        for metric, rows in self._copies:
-            yield _family(metric, metric.name, metric.label_names, rows)
-            if metric.old_name:
-                names = [metric.old_labels.get(name, name) for name in metric.label_names]
-                kept = [name for name in names if name]
-                yield _family(metric, metric.old_name, kept, _summed(rows, names))
+def _under_each_name(metric: Metric) -> Iterator[bytes]:
+    rows = list(metric.series.items())
+    yield from _lines(metric, metric.name, metric.label_names, rows)
+    if old := OLD_NAMES.get(metric.name):
+        names = [old.labels.get(name, name) for name in metric.label_names]
+        kept = [name for name in names if name]
+        yield from _lines(metric, old.name, kept, rows if all(names) else _summed(rows, names))
 
 
 def _summed(rows: Rows, names: Sequence[str | None]) -> Rows:
     """Add up the rows that differ only in labels whose name is None."""
-    merged: Rows = {}
-    for labels, (value, counts) in rows.items():
+    merged: dict[tuple[str, ...], Series] = {}
+    for labels, series in rows:
         key = tuple(label for label, name in zip(labels, names, strict=True) if name)
-        total, so_far = merged.get(key) or (0, [0] * len(counts))
-        merged[key] = total + value, [a + b for a, b in zip(so_far, counts, strict=True)]
-    return merged
+        total = merged.setdefault(key, Series(series.bounds))
+        total.value += series.value
+        total.counts = list(map(add, total.counts, series.counts))
+    return list(merged.items())
 
 
-def _family(metric: Metric, name: str, label_names: Sequence[str], rows: Rows) -> Family:
-    if metric.kind == "counter":
-        name = name.removesuffix("_total")
-    family = Family(name, metric.help, metric.kind)
-    bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
-    for values, (value, counts) in rows.items():
-        labels = dict(zip(label_names, values, strict=True))
-        if metric.kind != "histogram":
-            family.add_sample(f"{name}_total" if metric.kind == "counter" else name, labels, value)
-            continue
-        for bound, count in zip(bounds, accumulate(counts), strict=True):
-            family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
-        family.add_sample(f"{name}_count", labels, sum(counts))
-        family.add_sample(f"{name}_sum", labels, value)
-    return family
+def _lines(metric: Metric, name: str, label_names: Sequence[str], rows: Rows) -> Iterator[bytes]:
+    step = 1 + _LINES_AT_ONCE // (len(metric.buckets) + 1)
+    for start in range(0, len(rows) or 1, step):
+        text = generate_latest(_Part(metric, name, label_names, rows[start : start + step]))
+        yield text.split(b"\n", 2)[2] if start else text  # HELP and TYPE may stand only once
+
+
+class _Part(Collector):
+    """Some series of one metric."""
+
+    def __init__(self, metric: Metric, name: str, label_names: Sequence[str], rows: Rows) -> None:
+        counter = metric.kind == "counter"
+        name = name.removesuffix("_total") if counter else name
+        self._family = family = Family(name, metric.help, metric.kind)
+        bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
+        for values, series in rows:
+            labels = dict(zip(label_names, values, strict=True))
+            if metric.kind != "histogram":
+                family.add_sample(f"{name}_total" if counter else name, labels, series.value)
+                continue
+            for bound, count in zip(bounds, accumulate(series.counts), strict=True):
+                family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
+            family.add_sample(f"{name}_count", labels, sum(series.counts))
+            family.add_sample(f"{name}_sum", labels, series.value)
+
+    def collect(self) -> list[Family]:
+        return [self._family]

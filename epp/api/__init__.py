@@ -1,5 +1,8 @@
 """All that a plugin may import. The names below are public; the modules behind them are not."""
 
+from epp.files.problems import ConfigError
+from epp.files.watched import WatchedFile
+
 from .data import (
     IN_FLIGHT_LOAD,
     LATENCY,
@@ -13,12 +16,11 @@ from .data import (
     Slot,
     Tokens,
 )
-from .endpoint import Endpoint, Endpoints, Metrics, PoolState, Reading
+from .endpoint import Endpoint, Endpoints, PoolState, Reading
 from .flow import FairnessPolicy, OrderingPolicy, SaturationDetector, UsageLimitPolicy
 from .instruments import Metric
 from .params import Duration, Params
 from .plugin import Host, Plugin
-from .problems import ConfigError
 from .request import Media, Prompt, Rejected, Request, Response, Usage
 from .rewrites import RewriteRule
 from .roles import (
@@ -33,7 +35,6 @@ from .roles import (
     Source,
     Syncer,
 )
-from .validation import load_file
 
 __all__ = [
     "IN_FLIGHT_LOAD",
@@ -55,7 +56,6 @@ __all__ = [
     "LatencyPrediction",
     "Media",
     "Metric",
-    "Metrics",
     "OrderingPolicy",
     "Params",
     "Parser",
@@ -79,5 +79,5 @@ __all__ = [
     "Tokens",
     "Usage",
     "UsageLimitPolicy",
-    "load_file",
+    "WatchedFile",
 ]

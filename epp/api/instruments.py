@@ -1,24 +1,27 @@
 """Prometheus metrics whose number of series is bounded.
 
-These only count. prometheus-client renders them when scraped, and an old name is derived then
-too, so a request pays for one addition and no lock.
+These only count. prometheus-client renders them when scraped, so a request pays for one addition
+and no lock.
 """
 
+import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
 
 MAX_LABEL_LENGTH = 200
+_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 
 
 class Series:
     """One combination of label values."""
 
-    __slots__ = ("_bounds", "counts", "value")
+    __slots__ = ("bounds", "counts", "value")
 
     def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = bounds
+        self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.value = 0.0
 
@@ -26,10 +29,10 @@ class Series:
         self.value += amount
 
     def set(self, value: float) -> None:
-        self.value = value
+        self.value = float(value)  # or the fault would show only when the page is rendered
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self._bounds, value)] += 1
+        self.counts[bisect_left(self.bounds, value)] += 1
         self.value += value
 
 
@@ -42,14 +45,22 @@ class Metric:
     help: str
     label_names: Sequence[str] = ()
     buckets: Sequence[float] = ()
-    old_name: str = ""
-    """A second name to export it under."""
-    old_labels: Mapping[str, str | None] = field(default_factory=dict)
-    """Labels that have another name there, or None to be summed over."""
-    max_series: int = 1000
+    max_series: int = field(default=1000, kw_only=True)
     """Combinations past this many are counted together, with every label set to `other`."""
     series: dict[tuple[str, ...], Series] = field(init=False, default_factory=dict)
     """Internal, as are a series' attributes: use `labels` and a series' methods."""
+
+    def __post_init__(self) -> None:
+        # One malformed metric makes Prometheus drop the whole page.
+        if self.kind not in ("counter", "gauge", "histogram"):
+            raise ValueError(f"{self.name}: expected the kind counter, gauge or histogram")
+        if isinstance(self.label_names, str):
+            raise ValueError(f"{self.name}: give label_names as a list")
+        for name in (self.name, *self.label_names):
+            if not _NAME.fullmatch(name):
+                raise ValueError(f"{name!r} cannot name a metric or a label; use a-z, 0-9 and _")
+        if list(self.buckets) != sorted(set(self.buckets) - {inf}):
+            raise ValueError(f"{self.name}: give finite buckets in rising order")
 
     def labels(self, *values: str) -> Series:
         found = self.series.get(values)

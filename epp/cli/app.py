@@ -14,6 +14,7 @@ from epp.admin.health import add_health
 from epp.admin.loop_lag import LoopWatch
 from epp.admin.status import Status
 from epp.admin.web import application
+from epp.api import WatchedFile
 from epp.core.builder import build_pipeline
 from epp.core.discovery import Follower
 from epp.core.pipeline import Pipeline
@@ -63,14 +64,19 @@ def stop_signal() -> asyncio.Future[int]:
 @asynccontextmanager
 async def running(settings: Settings, grpc_address: str | None = None) -> AsyncIterator["App"]:
     """The picker, once its ports are open. `grpc_address` overrides where gRPC listens."""
+    file = WatchedFile(settings.config_file) if settings.config_file else None
+    text = await file.text() if file else ""
     async with AsyncExitStack() as stack:
-        app = App(settings, stack)
+        app = App(settings, stack, file, text)
         await app.start(settings.bind_address if grpc_address is None else grpc_address)
         yield app
 
 
 class App:
-    def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
+    def __init__(
+        self, settings: Settings, stack: AsyncExitStack, file: WatchedFile | None, text: str
+    ) -> None:
+        """`file` and `text` are --config-file and its content."""
         self.settings = settings
         self.api: Api | None = None
         """In Kubernetes mode, the client, once `_discover` has run."""
@@ -85,9 +91,8 @@ class App:
             staleness=settings.metrics_staleness_threshold,
         )
         self.pool = self.runtime.pool
-        in_use = reload.content(settings)
-        self.router = Router(self.runtime, self._pipeline())
-        self.reloader = reload.Reloader(settings, self.router, self._install, in_use)
+        self.router = Router(self.runtime, self._pipeline(text))
+        self.reloader = reload.Reloader(settings, self.router, self._install, file)
         self._scraper = Scraper(self.runtime, max(0.05, settings.refresh_metrics_interval))
         self._publisher: HostPublisher | None = None
         stack.push_async_callback(self.router.close)
@@ -101,8 +106,8 @@ class App:
         )
         self._service = ExtProcService(self.router, options)
 
-    def _pipeline(self) -> Pipeline:
-        loaded = configuration.load(self.settings)
+    def _pipeline(self, text: str) -> Pipeline:
+        loaded = configuration.load(self.settings, text)
         pipeline = build_pipeline(loaded, self.runtime)
         for warning in sorted(loaded.report.warnings):
             log.warning("%s", warning)

@@ -9,14 +9,14 @@ from typing import ClassVar
 from pydantic import Field
 
 from epp.api import ConfigError
-from epp.api.documents import MAX_BYTES, decode, parse_documents, read_text
-from epp.api.problems import Problem
 from epp.config.load import LoadedConfig, load_config_text, load_document
 from epp.config.manifests import find_configs
 from epp.config.schema import KIND
 from epp.core.builder import build_pipeline
 from epp.core.pipeline import Pipeline
 from epp.core.runtime import Runtime
+from epp.files.documents import MAX_BYTES, decode, parse_documents, read_text
+from epp.files.problems import Problem
 
 from .effective import effective_yaml
 from .flags import Flags, UsageError

@@ -7,13 +7,15 @@ from .flags import UsageError
 from .settings import Settings
 
 
-def load(settings: Settings) -> LoadedConfig:
-    """It reads files, so it blocks."""
+def load(settings: Settings, file_text: str) -> LoadedConfig:
+    """`file_text` is the content of --config-file, if there is one. It blocks."""
     old_flags = settings.plugin_flags()
-    if settings.config_text:
+    if path := settings.config_file:
+        loaded = load_config_text(file_text, str(path), path.parent, old_flags)
+    elif settings.config_text:
         loaded = load_config_text(settings.config_text, "--config-text", None, old_flags)
     else:
-        loaded = load_config_file(settings.config_file or DEFAULT_FILE, old_flags)
+        loaded = load_config_file(DEFAULT_FILE, old_flags)
     if trace := settings.record_trace:
         try:
             trace.open("ab").close()

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from epp.api.validation import describe, suggest
+from epp.files.validation import describe, suggest
 
 from .defaults import format_default
 

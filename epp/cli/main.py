@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from epp.api import ConfigError
-from epp.api.validation import suggest
+from epp.files.validation import suggest
 
 from .flags import UsageError
 

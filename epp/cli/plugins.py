@@ -8,9 +8,9 @@ from typing import ClassVar
 from pydantic import BaseModel, Field
 
 from epp import api
-from epp.api.validation import models_in
 from epp.config.upgrade.types import becomes
 from epp.core.registry import UnknownType, installed, params_model, plugin_class
+from epp.files.validation import models_in
 
 from .defaults import format_default
 from .flags import Flags, UsageError

@@ -6,8 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from epp.api import ConfigError, Metric
-from epp.api.documents import MAX_BYTES
+from epp.api import ConfigError, Metric, WatchedFile
 from epp.config.load import DEFAULT_FILE, LoadedConfig
 from epp.core.builder import build_pipeline
 from epp.core.pipeline import Pipeline
@@ -19,8 +18,6 @@ from .flags import UsageError
 from .settings import Settings
 
 log = logging.getLogger(__name__)
-# Polling the content sees renames and a ConfigMap's symlink swap alike.
-POLL_SECONDS = 0.25
 
 
 class Reloader:
@@ -29,15 +26,15 @@ class Reloader:
         settings: Settings,
         router: Router,
         install: Callable[[Pipeline], Awaitable[None]],
-        in_use: bytes | None,
+        file: WatchedFile | None,
     ) -> None:
-        """`in_use` is what `content` gave before the running config was loaded."""
+        """`file` is --config-file, still holding the text that is in use."""
         self._settings = settings
         self._runtime = router.runtime
         self._install = install
-        self._tried = in_use
+        self._file = file
         self._discovery = _discovery(router.pipeline)
-        self._asked = False
+        self._asked = asyncio.Event()
         add = router.runtime.telemetry.add
         self._reloads = add(
             Metric(
@@ -56,26 +53,26 @@ class Reloader:
         self._loaded_at.set(time.time())
 
     def ask(self) -> None:
-        if not self._settings.config_file:
+        if not self._file:
             log.warning("there is nothing to reload without --config-file")
-        self._asked = True
+        self._asked.set()
 
     async def run(self) -> None:
-        seen = self._tried
-        while self._settings.config_file:
-            await asyncio.sleep(POLL_SECONDS)
-            before, seen = seen, await asyncio.to_thread(content, self._settings)
-            # Content that two polls agree on is taken to be completely written.
-            if seen == before and (seen != self._tried or self._asked):
-                self._tried, self._asked = seen, False
-                await self._reload()
+        while self._file and (path := self._settings.config_file):
+            waits = [asyncio.create_task(w) for w in (self._file.changed(), self._asked.wait())]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+            if self._asked.is_set():  # whoever asks vouches for the file as it is now
+                self._asked.clear()
+                self._file = WatchedFile(path)
+            await self._reload(self._file)
 
-    async def _reload(self) -> None:
+    async def _reload(self, file: WatchedFile) -> None:
         try:
-            loaded = await asyncio.to_thread(self._load)
-            if await asyncio.to_thread(content, self._settings) != self._tried:
-                self._asked = True  # it changed under us, and may be half written
-                return
+            loaded = await asyncio.to_thread(self._load, await file.text())
             pipeline = build_pipeline(loaded, self._runtime)
         except (ConfigError, UsageError) as error:
             problems = "; ".join(str(error).splitlines()[:20])
@@ -94,8 +91,8 @@ class Reloader:
         self._loaded_at.set(time.time())
         log.info("reloaded %s", self._settings.config_file)
 
-    def _load(self) -> LoadedConfig:
-        loaded = configuration.load(self._settings)
+    def _load(self, text: str) -> LoadedConfig:
+        loaded = configuration.load(self._settings, text)
         if loaded.report.source == str(DEFAULT_FILE) != str(self._settings.config_file):
             # More likely a write that failed than a wish for the default policy.
             raise UsageError(f"{self._settings.config_file} is empty; write a config to it")
@@ -103,13 +100,6 @@ class Reloader:
             with suppress(UnknownType):
                 plugin_class(plugin.type, loaded.directory)
         return loaded
-
-
-def content(settings: Settings) -> bytes | None:
-    if settings.config_file:
-        with suppress(OSError), settings.config_file.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
-    return None
 
 
 def _discovery(pipeline: Pipeline) -> object:

@@ -21,10 +21,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from epp import sim
-from epp.api.validation import suggest
 from epp.config.load import DEFAULT_FILE, LoadedConfig, load_config_file
 from epp.core.builder import build_pipeline
 from epp.core.runtime import Runtime
+from epp.files.validation import suggest
 from epp.sim.clock import Stalled
 from epp.sim.engine import EngineModel
 from epp.sim.replay import Scenario, replay

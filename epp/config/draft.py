@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from epp.api.validation import KeyPath, Report, find_key, fold
+from epp.files.validation import KeyPath, Report, find_key, fold
 
 _DROPPED = object()  # holds a list entry's place, so that those after it keep their index
 

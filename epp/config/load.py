@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from epp.api import ConfigError
-from epp.api.documents import Block, parse_documents, read_text
-from epp.api.problems import Problem
-from epp.api.validation import Report
+from epp.files.documents import Block, parse_documents, read_text
+from epp.files.problems import Problem
+from epp.files.validation import Report
 
 from .draft import editable, walk
 from .schema import API_VERSION, KIND, PickerConfig

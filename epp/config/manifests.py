@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from epp.api import ConfigError
-from epp.api.documents import Block, Text, parse_documents
-from epp.api.problems import Problem
+from epp.files.documents import Block, Text, parse_documents
+from epp.files.problems import Problem
 
 from .schema import KIND
 

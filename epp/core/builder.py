@@ -19,9 +19,9 @@ from epp.api import (
     Source,
     Syncer,
 )
-from epp.api.validation import KeyPath
 from epp.config import schema
 from epp.config.load import LoadedConfig
+from epp.files.validation import KeyPath
 
 from .catalog import Catalog
 from .flow.policy import FlowPolicy

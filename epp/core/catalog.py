@@ -9,8 +9,8 @@ from itertools import count
 from typing import Any, TypeVar, cast
 
 from epp.api import Endpoint, Endpoints, Key, Metric, Plugin, Slot
-from epp.api.validation import KeyPath, suggest
 from epp.config.load import LoadedConfig
+from epp.files.validation import KeyPath, suggest
 
 from .registry import UnknownType, params_model, plugin_class
 from .replicas.wire import plugin_name

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epp.api import Endpoint, Endpoints, Metrics, PrefixMatch, Rejected, Request, Usage
+from epp.api import Endpoint, Endpoints, PrefixMatch, Rejected, Request, Usage
+from epp.api.endpoint import Metrics
 from epp.api.instruments import MAX_LABEL_LENGTH
 
 from .profile import ProfileRun

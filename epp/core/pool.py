@@ -3,7 +3,8 @@
 import ipaddress
 from collections.abc import Callable, Iterable, Mapping
 
-from epp.api import Endpoint, Endpoints, Metrics, PoolState, Reading, Request
+from epp.api import Endpoint, Endpoints, PoolState, Reading, Request
+from epp.api.endpoint import Metrics
 
 from . import headers
 from .rewrites import Rewrites

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from epp.api import Params, Plugin
-from epp.api.validation import suggest
 from epp.config.upgrade.types import becomes, why_missing
+from epp.files.validation import suggest
 
 
 class UnknownType(Exception):

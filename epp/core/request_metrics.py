@@ -17,19 +17,17 @@ _TPOT = (.0005, .00205, .005, .01, .02, .04, .06, .08, .1, .125, .15, .2, .3, .4
 _ITL = (.001, .005, .01, .02, .04, .06, .08, .1, .15, .2, .3, .5, .75, 1, 2)
 _BYTES = tuple(2**power for power in range(6, 31))
 
-# Each row: the name after llm_d_epp_, the old name after inference_objective_, buckets, help.
+# Each row: the name after llm_d_epp_, buckets, help.
 _HISTOGRAMS = (
-    ("request_duration_seconds", "request_duration_seconds", _LATENCY,
-     "From the request's headers to the end of its response."),
-    ("request_size_bytes", "request_sizes", _BYTES, "Size of the forwarded request body."),
-    ("response_size_bytes", "response_sizes", _TOKENS[:15], "Size of an observed response body."),
-    ("request_input_tokens", "input_tokens", _TOKENS, "Prompt tokens, as the engine reports."),
-    ("request_output_tokens", "output_tokens", _TOKENS[:12], "Tokens generated."),
-    ("request_cached_tokens", "prompt_cached_tokens", _TOKENS, "Prompt tokens found cached."),
-    ("request_ntpot_seconds", "normalized_time_per_output_token_seconds", _NTPOT,
-     "A request's duration over its output tokens."),
-    ("request_streaming_tpot_seconds", "", _TPOT, "Time for each output token after the first."),
-    ("request_streaming_itl_seconds", "", _ITL, "Gap between the chunks of a stream."),
+    ("request_duration_seconds", _LATENCY, "From a request's headers to its response's end."),
+    ("request_size_bytes", _BYTES, "Size of the forwarded request body."),
+    ("response_size_bytes", _TOKENS[:15], "Size of an observed response body."),
+    ("request_input_tokens", _TOKENS, "Prompt tokens, as the engine reports."),
+    ("request_output_tokens", _TOKENS[:12], "Tokens generated."),
+    ("request_cached_tokens", _TOKENS, "Prompt tokens found cached."),
+    ("request_ntpot_seconds", _NTPOT, "A request's duration over its output tokens."),
+    ("request_streaming_tpot_seconds", _TPOT, "Time for each output token after the first."),
+    ("request_streaming_itl_seconds", _ITL, "Gap between the chunks of a stream."),
 )
 # fmt: on
 
@@ -53,50 +51,26 @@ MAX_COMBINATIONS = 400
 
 class RequestMetrics:
     def __init__(self, add: Callable[[Metric], Metric]) -> None:
-        self._add = add
+        def declare(
+            kind: Literal["counter", "gauge", "histogram"],
+            name: str,
+            text: str,
+            buckets: tuple[float, ...] = (),
+            *extra: str,
+        ) -> Metric:
+            labels = _LABELS + extra
+            return add(Metric(kind, f"llm_d_epp_{name}", text, labels, buckets, max_series=4000))
+
         self._seen: set[Labels] = set()
         self._histograms = {
-            name: self._declare("histogram", name, old, text, buckets=buckets)
-            for name, old, buckets, text in _HISTOGRAMS
+            name: declare("histogram", name, text, buckets) for name, buckets, text in _HISTOGRAMS
         }
-        self._total = self._declare(
-            "counter", "request_total", "request_total", "Requests routed.", drop=("fairness_id",)
-        )
-        self._errors = self._declare(
-            "counter",
-            "request_error_total",
-            "request_error_total",
-            "Requests that the picker refused or the model server failed.",
-            extra=("error_code",),
-        )
-        self._running = self._declare(
-            "gauge", "request_running", "running_requests", "Requests under way.", drop=_LABELS[1:]
-        )
-        self._ttft = self._declare(
-            "histogram",
-            "request_ttft_seconds",
-            "",
-            "From the request's headers to the first bytes of an observed response body.",
-            buckets=_LATENCY[:24],
-            extra=("streaming",),
-        )
-
-    def _declare(
-        self,
-        kind: Literal["counter", "gauge", "histogram"],
-        name: str,
-        old: str,
-        text: str,
-        *,
-        buckets: tuple[float, ...] = (),
-        extra: tuple[str, ...] = (),
-        drop: tuple[str, ...] = _LABELS[2:],
-    ) -> Metric:
-        old = old and f"inference_objective_{old}"
-        labels = _LABELS + extra
-        return self._add(
-            Metric(kind, f"llm_d_epp_{name}", text, labels, buckets, old, dict.fromkeys(drop), 4000)
-        )
+        self._total = declare("counter", "request_total", "Requests routed.")
+        self._running = declare("gauge", "request_running", "Requests under way.")
+        text = "Requests that the picker refused or the model server failed."
+        self._errors = declare("counter", "request_error_total", text, (), "error_code")
+        text = "From the request's headers to the first bytes of an observed response body."
+        self._ttft = declare("histogram", "request_ttft_seconds", text, _LATENCY[:24], "streaming")
 
     def labels(self, request: Request) -> Labels:
         model, target = request.model[:MAX_LABEL_LENGTH], request.target_model[:MAX_LABEL_LENGTH]

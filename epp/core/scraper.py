@@ -45,7 +45,6 @@ class Scraper:
                     f"llm_d_epp_datalayer_{stage}_errors_total",
                     text,
                     labels,
-                    old_name=f"llm_d_inference_scheduler_datalayer_{stage}_errors_total",
                 )
             )
             for stage, text, labels in (

@@ -1,4 +1,4 @@
-"""The picker's own metrics, under upstream's current and old names."""
+"""The picker's own metrics, under upstream's current names."""
 
 import os
 from collections.abc import Callable
@@ -41,7 +41,6 @@ class Telemetry:
                 "llm_d_epp_info",
                 "The build that is running.",
                 ("commit", "build_ref"),
-                old_name="inference_extension_info",
             )
         ).labels(os.environ.get("COMMIT_SHA", ""), os.environ.get("BUILD_REF", "")).set(1)
         self.scheduling_time = self.add(
@@ -50,7 +49,6 @@ class Telemetry:
                 "llm_d_epp_scheduler_e2e_duration_seconds",
                 "Time to filter, score and pick.",
                 buckets=FAST,
-                old_name="inference_extension_scheduler_e2e_duration_seconds",
             )
         ).labels()
         self.attempts = self.add(
@@ -59,8 +57,6 @@ class Telemetry:
                 "llm_d_epp_scheduler_attempts_total",
                 "Scheduling attempts, by outcome and first pick.",
                 ("status", "target_model_name", "endpoint_name", "namespace", "port"),
-                old_name="inference_extension_scheduler_attempts_total",
-                old_labels={"endpoint_name": "pod_name"},
                 max_series=PER_ENDPOINT,
             )
         )
@@ -71,7 +67,6 @@ class Telemetry:
                 "Time spent in a plugin.",
                 _PLUGIN,
                 FAST,
-                old_name="inference_extension_plugin_duration_seconds",
             )
         )
         self.plugin_errors = self.add(
@@ -88,7 +83,6 @@ class Telemetry:
                 "llm_d_epp_model_rewrite_decisions_total",
                 "Requests whose model was chosen by a rewrite rule or the rewrite header.",
                 ("model_rewrite_name", "model_name", "target_model"),
-                old_name="inference_extension_model_rewrite_decisions_total",
             )
         )
         self.in_flight = self.add(
@@ -108,7 +102,6 @@ class Telemetry:
                 "llm_d_epp_ready_endpoints",
                 "Endpoints with fresh metrics.",
                 ("name",),
-                old_name="inference_pool_ready_pods",
             )
         )
         self._queue = self.add(
@@ -117,17 +110,12 @@ class Telemetry:
                 "llm_d_epp_per_endpoint_queue_size",
                 "Requests waiting in an endpoint's own queue.",
                 ("name", "model_server_endpoint"),
-                old_name="inference_pool_per_pod_queue_size",
-                old_labels={"model_server_endpoint": "model_server_pod"},
                 max_series=PER_ENDPOINT,
             )
         )
         for name in _POOL_GAUGES:
             over = f"of {name} over endpoints with fresh metrics."
-            old = f"inference_pool_average_{name}"
-            self.add(
-                Metric("gauge", f"llm_d_epp_average_{name}", f"Mean {over}", ("name",), (), old)
-            )
+            self.add(Metric("gauge", f"llm_d_epp_average_{name}", f"Mean {over}", ("name",)))
             self.add(Metric("gauge", f"llm_d_epp_std_dev_{name}", f"Deviation {over}", ("name",)))
 
     def _sample_pool(self) -> None:

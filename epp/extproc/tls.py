@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from epp.api import ConfigError
-from epp.api.problems import Problem
+from epp.files.problems import Problem
 
 Pair = tuple[bytes, bytes]
 """A private key and its certificate chain, in PEM."""

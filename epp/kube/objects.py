@@ -8,7 +8,7 @@ import msgspec
 from pydantic import ValidationError
 
 from epp.api import Endpoint, RewriteRule
-from epp.api.validation import describe
+from epp.files.validation import describe
 
 POOL_GROUP = "inference.networking.k8s.io"
 _ACTIVE_PORTS = ("llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports")

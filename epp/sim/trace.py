@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from epp.api import ConfigError
-from epp.api.documents import encoding_of
-from epp.api.problems import Problem
+from epp.files.documents import encoding_of
+from epp.files.problems import Problem
 
 BLOCK_TOKENS = 512
 MAX_LINE_CHARACTERS = 1 << 20

@@ -1,18 +1,13 @@
 """Finds the endpoints in a file, and follows its changes."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from pydantic import Field
 
-from epp.api import ConfigError, Discovery, Endpoint, Params, PoolState, load_file
+from epp.api import ConfigError, Discovery, Endpoint, Params, PoolState, WatchedFile
 
 from .endpoints_file import EndpointsFile, PartlyValidFile
-
-# Polling the content survives what file events miss: renames, symlink swaps, network mounts.
-POLL_SECONDS = 0.25
-_MAX_COMPARED_BYTES = 2 << 20  # over the size that load_file takes
 
 
 class FileDiscoveryParams(Params):
@@ -32,43 +27,25 @@ class FileDiscovery(Discovery):
         self._warnings: set[str] = set()
 
     async def discover(self) -> AsyncIterator[PoolState]:
-        loaded = seen = await asyncio.to_thread(self._content)
-        file = await asyncio.to_thread(load_file, self._path, EndpointsFile)
-        raced = await asyncio.to_thread(self._content) != loaded
-        yield self._state(file)
+        file = WatchedFile(self._path)
+        yield self._state(await file.load(EndpointsFile))
         while self.params.watch_file:
-            await asyncio.sleep(POLL_SECONDS)
-            before, seen = seen, await asyncio.to_thread(self._content)
-            # Content that two polls agree on is taken to be completely written.
-            if seen != before or (seen == loaded and not raced):
-                continue
-            changed, problems = await asyncio.to_thread(self._reload)
-            if await asyncio.to_thread(self._content) != seen:
-                continue
-            loaded, raced = seen, False
-            if problems:
-                outcome = "leaving out bad entries" if changed else "keeping the endpoints in use"
-                self.host.log.error("%s: %s", outcome, problems)
-            if changed:
-                yield self._state(changed)
+            await file.changed()
+            if usable := await self._reload(file):
+                yield self._state(usable)
 
-    def _content(self) -> bytes | None:
+    async def _reload(self, file: WatchedFile) -> EndpointsFile | None:
         try:
-            with self._path.open("rb") as file:
-                return file.read(_MAX_COMPARED_BYTES)
-        except OSError:
-            return None
-
-    def _reload(self) -> tuple[EndpointsFile | None, str]:
-        """What can be used of the file, and what is wrong with it."""
-        try:
-            return load_file(self._path, EndpointsFile), ""
+            return await file.load(EndpointsFile)
         except ConfigError as error:
             problems = "; ".join(str(error).splitlines()[:20])
         try:
-            return load_file(self._path, PartlyValidFile), problems
+            usable = await file.load(PartlyValidFile)
         except ConfigError:
-            return None, problems
+            self.host.log.error("keeping the endpoints in use: %s", problems)
+            return None
+        self.host.log.error("leaving out bad entries: %s", problems)
+        return usable
 
     def _state(self, file: EndpointsFile) -> PoolState:
         warnings = {f"unknown key {key!r} is ignored" for key in file.unknown_keys()}

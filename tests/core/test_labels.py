@@ -1,3 +1,7 @@
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from epp.admin.exposition import Exposition
 from epp.api import Metric
 from epp.core.request_metrics import MAX_COMBINATIONS, MAX_FLOWS
 from tests.support.flights import Rig
@@ -41,3 +45,34 @@ async def test_a_departed_endpoints_series_go_with_it():
         sample()
     values = {v for m in telemetry.metrics.values() for labels in m.series for v in labels}
     assert values & {"a", "b"} == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        (("summary", "n", "Help."), "expected the kind"),
+        (("gauge", "my-metric", "Help."), "cannot name"),
+        (("gauge", "n", "Help.", ["a b"]), "cannot name"),
+        (("gauge", "n", "Help.", "who"), "as a list"),
+        (("histogram", "n", "Help.", (), (2, 1)), "rising order"),
+        (("histogram", "n", "Help.", (), (1, float("inf"))), "finite"),
+    ],
+)
+def test_a_metric_that_would_spoil_the_page_is_refused(fields, problem):
+    with pytest.raises(ValueError, match=problem):
+        Metric(*fields)
+
+
+async def test_a_page_rendered_in_slices_has_each_family_once_and_whole():
+    rig, sent = Rig(), 150
+    for n in range(sent):
+        await rig.send(model=f"m{n % 3}", headers={"x-llm-d-inference-fairness-id": f"f{n}"})
+    page = (await Exposition(rig.runtime.telemetry).render()).decode()
+    families = list(text_string_to_metric_families(page))
+    assert len({family.name for family in families}) == len(families) == page.count("# TYPE")
+    samples = [sample for family in families for sample in family.samples]
+    for name, counts in (
+        ("llm_d_epp_request_size_bytes_count", [1] * sent),
+        ("inference_objective_request_sizes_count", [50] * 3),
+    ):
+        assert [sample.value for sample in samples if sample.name == name] == counts

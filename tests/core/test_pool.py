@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from epp.api import Endpoint, Metrics, PoolState, Reading
+from epp.api import Endpoint, PoolState, Reading
+from epp.api.endpoint import Metrics
 from epp.core import discovery
 from epp.core.pool import Pool, within
 from tests.support.flights import Clock

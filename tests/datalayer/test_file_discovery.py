@@ -1,15 +1,18 @@
 import asyncio
+import os
+import sys
 
 import pytest
 
 from epp.api import ConfigError
-from epp_plugins.datalayer import file_discovery
+from epp.files import watched
 from tests.support.plugins import make
+from tests.support.waiting import until
 
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_discovery, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(watched, "POLL_SECONDS", 0.01)
     return tmp_path / "endpoints.yaml"
 
 
@@ -101,3 +104,38 @@ async def test_a_file_caught_half_written_is_not_taken(path, monkeypatch):
 
     monkeypatch.setattr(asyncio, "sleep", write_between_polls)
     assert await ports(states) == [2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who has a file open")
+@pytest.mark.parametrize("cut", [0, len(listing(2))], ids=["empty", "valid so far"])
+async def test_a_writer_that_pauses_is_waited_for(path, caplog, cut):
+    path.write_text(listing(1))
+    states = watch(path)
+    assert await ports(states) == [1]
+    pending = asyncio.create_task(ports(states))
+    with path.open("w") as file:
+        file.write(listing(2, 3)[:cut])
+        file.flush()
+        await until(lambda: "until its writer closes it" in caplog.text or pending.done())
+        file.write(listing(2, 3)[cut:])
+    assert await pending == [2, 3]
+
+
+async def test_a_file_that_its_writer_never_closes_is_followed(path):
+    with path.open("w", buffering=1) as file:
+        file.write(listing(1))
+        states = watch(path)
+        assert await ports(states) == [1]
+        file.write(listing(2).partition("\n")[2])
+        assert await ports(states) == [1, 2]
+
+
+async def test_a_pipe_is_read_once(path):
+    reader, writer = os.pipe()
+    os.write(writer, listing(1).encode())
+    os.close(writer)
+    states = watch(f"/dev/fd/{reader}")
+    assert await ports(states) == [1]
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ports(states), 0.2)
+    os.close(reader)

@@ -7,7 +7,7 @@ table in `types`, `parameters` or `sections`, or a step below.
 from collections.abc import Mapping
 from typing import Any
 
-from epp.api.validation import Report
+from epp.files.validation import Report
 
 from . import disaggregation, flags, gates, parameters, precise, prefix, sections, tokens, types
 from .config import OldConfig

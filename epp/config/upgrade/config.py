@@ -1,6 +1,6 @@
 """The config being upgraded, and the edits that several steps make."""
 
-from epp.api.validation import KeyPath, Report
+from epp.files.validation import KeyPath, Report
 
 from ..draft import Draft, Written, editable
 

@@ -2,7 +2,7 @@
 
 import os
 
-from epp.api.validation import suggest
+from epp.files.validation import suggest
 
 from .config import OldConfig
 

@@ -2,7 +2,7 @@
 
 from pydantic import TypeAdapter, ValidationError
 
-from epp.api.validation import suggest
+from epp.files.validation import suggest
 
 from ..draft import Draft, Written
 from .config import OldConfig, name_of

@@ -24,11 +24,9 @@ class FlowMetrics:
             text: str,
             labels: tuple[str, ...],
             buckets: tuple[float, ...] = (),
-            old: bool = True,
         ) -> Metric:
-            name = f"flow_control_{suffix}"
-            old_name = f"inference_extension_{name}" if old else ""
-            return telemetry.add(Metric(kind, f"llm_d_epp_{name}", text, labels, buckets, old_name))
+            name = f"llm_d_epp_flow_control_{suffix}"
+            return telemetry.add(Metric(kind, name, text, labels, buckets))
 
         self._wait = add(
             "histogram",
@@ -53,7 +51,7 @@ class FlowMetrics:
             "gauge", "pool_saturation", "1 is full.", ("inference_pool", "stage")
         )
         self._outcomes = add(
-            "counter", "requests_total", "How waits ended.", ("outcome", *_FLOW[3:]), old=False
+            "counter", "requests_total", "How waits ended.", ("outcome", *_FLOW[3:])
         )
         self._use = {
             (scope, unit): add(
@@ -61,7 +59,6 @@ class FlowMetrics:
                 f"{scope}capacity_utilization_{unit}",
                 "Share of a limit.",
                 labels,
-                old=False,
             )
             for scope, labels in (("", _FLOW[3:]), ("global_", _FLOW[4:]))
             for unit in ("requests", "bytes")

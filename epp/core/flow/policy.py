@@ -14,8 +14,8 @@ from epp.api import (
     SaturationDetector,
     UsageLimitPolicy,
 )
-from epp.api.validation import KeyPath, Report
 from epp.config import schema
+from epp.files.validation import KeyPath, Report
 
 from ..catalog import Catalog
 from ..steps import BadResult, Step

@@ -27,9 +27,7 @@ class LatencyMetrics:
                     text,
                     (*_PLUGIN, *_MODEL, *labels),
                     buckets,
-                    f"inference_objective_{name}",
-                    dict.fromkeys(_PLUGIN),
-                    _MAX_SERIES,
+                    max_series=_MAX_SERIES,
                 )
             )
 

@@ -72,8 +72,6 @@ class ApproxPrefixProducer(Producer):
                     text,
                     _LABELS,
                     buckets,
-                    f"inference_extension_prefix_indexer_{name}",
-                    dict.fromkeys(_LABELS),
                 )
             ).labels(self.name, self.host.type)
             for name, text, buckets in (

@@ -62,8 +62,6 @@ class DisaggProfileHandler(ProfileHandler):
                     f"llm_d_epp_{name}_decision_total",
                     text,
                     ("plugin_name", "plugin_type", "model_name", "decision_type"),
-                    old_name=f"llm_d_inference_scheduler_{name}_decision_total",
-                    old_labels={"plugin_name": None, "plugin_type": None},
                 )
             )
             for name, text in (

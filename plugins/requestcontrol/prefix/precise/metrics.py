@@ -17,7 +17,6 @@ class IndexMetrics:
                     f"llm_d_epp_kv_cache_index_{suffix}",
                     text,
                     buckets=buckets,
-                    old_name=f"kvcache_index_{suffix}",
                 )
             )
 

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from .documents import Block, parse_documents, read_text
+from .documents import Block, parse_documents
 from .problems import ConfigError, Problem
 
 M = TypeVar("M", bound=BaseModel)
@@ -22,10 +21,10 @@ _PLAIN_WORDS = {
 }
 
 
-def load_file(path: Path, model: type[M]) -> M:
-    """Read a YAML or JSON file of one document, or raise `ConfigError`. It blocks."""
-    documents = parse_documents(read_text(path), str(path))
-    report = Report(str(path), documents[0] if documents else Block())
+def load_text(text: str, source: str, model: type[M]) -> M:
+    """Read one YAML or JSON document, or raise `ConfigError`."""
+    documents = parse_documents(text, source)
+    report = Report(source, documents[0] if documents else Block())
     if len(documents) > 1:
         report.error((), f"holds {len(documents)} YAML documents; merge them into one")
     result = report.validate(model, report.root)
