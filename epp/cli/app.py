@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -21,6 +22,7 @@ from epp.core.pipeline import Pipeline
 from epp.core.router import Router
 from epp.core.runtime import Runtime
 from epp.core.scraper import Scraper
+from epp.envoy.hosts import lists_hosts
 from epp.extproc import tls
 from epp.extproc.options import Options
 from epp.extproc.server import ExtProcService, grpc_server
@@ -81,7 +83,7 @@ class App:
         self.api: Api | None = None
         """In Kubernetes mode, the client, once `_discover` has run."""
         self._stack = stack
-        self._draining = False
+        self._taking_requests = False
         self._election: Election | None = None
         for warning in settings.warnings():
             log.warning("%s", warning)
@@ -117,16 +119,10 @@ class App:
         self._scraper.use(self.router.pipeline.sources)
         await self._discover()
         self._background(self._scraper.run())
+        await self._serve_operators(grpc_address)
         if self.settings.eds_file:
-            publisher = self._publisher = HostPublisher(self.settings.eds_file, self.router)
-            try:
-                await publisher.write()
-            except OSError as error:
-                raise UsageError(
-                    f"--eds-file: {error}; name a file in a writable directory"
-                ) from None
-            self._background(publisher.run())
-        await self._listen(grpc_address)
+            await self._publish_hosts(self.settings.eds_file)
+        await self._serve_proxies(self.settings.grpc_bind_address or grpc_address)
         self._background(self.reloader.run())
         self._background(LoopWatch(self.runtime.telemetry).run())
         if self._election:  # last, so that a picker that cannot start never holds the Lease
@@ -158,14 +154,36 @@ class App:
         if following.done():
             following.result()
 
-    async def _listen(self, grpc_address: str) -> None:
-        settings, enter = self.settings, self._stack.enter_async_context
+    async def _serve_operators(self, grpc_address: str) -> None:
+        """Health and metrics."""
+        settings = self.settings
         if self.api and settings.ha_enable_leader_election:
             self._election = Election(self.api, settings.pool_namespace, self.runtime.pool_name)
         for name in ("ha_enable_leader_election", "metrics_endpoint_auth"):
             if not self.api and name in settings.model_fields_set and getattr(settings, name):
                 log.warning("%s has no effect: the endpoints are not from Kubernetes", flag(name))
         await self._serve_metrics()
+        health = grpc_server()
+        add_health(health, self._ready, elected=bool(self._election))
+        self.health_port = await self._stack.enter_async_context(
+            serving_grpc(health, grpc_address, settings.grpc_health_port, "--grpc-health-port")
+        )
+
+    async def _publish_hosts(self, path: Path) -> None:
+        # After a crash Envoy goes round robin over these, which is better than an empty pool.
+        if not self._pool_ready() and await asyncio.to_thread(lists_hosts, path):
+            log.info("leaving Envoy to the hosts in %s until the pool is known", path)
+            while not self._pool_ready():
+                await asyncio.sleep(0.05)
+        self._publisher = HostPublisher(path, self.router)
+        try:
+            await self._publisher.write()
+        except OSError as error:
+            raise UsageError(f"--eds-file: {error}; name a file in a writable directory") from None
+        self._background(self._publisher.run())
+
+    async def _serve_proxies(self, address: str) -> None:
+        settings = self.settings
         server = grpc_server(
             # Above the body limit: a message that gRPC refuses would silently bypass the picker.
             settings.grpc_max_recv_msg_size or settings.max_body_size + (16 << 20),
@@ -174,20 +192,15 @@ class App:
         self._service.add_to(server)
         add_health(server, lambda: True)  # for Envoy's own checks, which must outlast a drain
         credentials = self._credentials() if settings.secure_serving else None
-        address = settings.grpc_bind_address or grpc_address
-        self.grpc_port = await enter(
+        self.grpc_port = await self._stack.enter_async_context(
             serving_grpc(server, address, settings.grpc_port, "--grpc-port", credentials)
         )
         self._stack.callback(self._service.dismiss_spare_streams)
-        health = grpc_server()
-        add_health(health, self._ready, elected=bool(self._election))
-        self.health_port = await enter(
-            serving_grpc(health, grpc_address, settings.grpc_health_port, "--grpc-health-port")
-        )
+        self._taking_requests = True
 
     def _ready(self) -> bool:
         leading = not self._election or self._election.leading
-        return self._pool_ready() and leading and not self._draining
+        return self._pool_ready() and leading and self._taking_requests
 
     async def _serve_metrics(self) -> None:
         settings, authorize, context = self.settings, None, None
@@ -223,7 +236,7 @@ class App:
 
     async def drain(self) -> None:
         """Fail readiness, go on serving for a while, then wait for the streams that need us."""
-        self._draining = True
+        self._taking_requests = False
         if self._election:
             self._election.resign()
         service, now = self._service, self.runtime.now

@@ -30,6 +30,8 @@ def main() -> int:
     if argv == ["--version"]:
         print(f"epp {version('epp')}")
         return 0
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:2], "--help"]
     try:
         if argv and not argv[0].startswith("-"):
             command, *argv = argv

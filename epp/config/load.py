@@ -69,7 +69,9 @@ def load_document(
     version = root.get("apiVersion")
     if root.get("kind") is None:
         report.error(("kind",), f"is required; add kind: {KIND}")
-    if version not in API_VERSIONS:
+    if version is None:
+        report.error(("apiVersion",), f"is required; add apiVersion: {API_VERSION}")
+    elif version not in API_VERSIONS:
         report.error(("apiVersion",), f"expected one of {', '.join(API_VERSIONS)} (got {version})")
     if version == OLD_API_VERSION:
         report.warn(("apiVersion",), f"{version} is an old spelling; write {API_VERSION}")

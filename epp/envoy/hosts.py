@@ -18,6 +18,14 @@ def load_assignment(cluster: str, addresses: Iterable[tuple[str, int]]) -> dict[
     return {"cluster_name": cluster, "endpoints": [{"lb_endpoints": hosts}]}
 
 
+def lists_hosts(path: Path) -> bool:
+    """Whether an earlier run left some in the file. Blocks."""
+    try:
+        return bool(json.loads(path.read_bytes())["resources"][0]["endpoints"][0]["lb_endpoints"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
 def write_hosts(path: Path, addresses: Iterable[tuple[str, int]]) -> None:
     """Publish (IP address, port) pairs. One DNS name makes Envoy reject them all. Blocks."""
     resource = {

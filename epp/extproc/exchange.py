@@ -5,7 +5,7 @@
     request body      kept until the last          it is the whole body
     then route        headers reply, body pieces   all in the reply to the last message
 
-Headers that end the stream are routed at once, and trailers end a body.
+Headers that end the stream or open a WebSocket are routed at once, and trailers end a body.
 """
 
 import logging
@@ -51,6 +51,8 @@ class Exchange:
         self._chunks: list[bytes] = []
         self._held = 0
         self._last_kind = ""
+        # A WebSocket's client sends nothing more until it has been answered.
+        self._upgrades = self.flight.request.headers.get("upgrade", "").lower() == "websocket"
         self._mode = response_mode = Mode.FULL_DUPLEX_STREAMED
         if first.HasField("protocol_config"):
             self._mode = first.protocol_config.request_body_mode
@@ -82,7 +84,7 @@ class Exchange:
             log.warning("not routing: turn off Envoy's observability_mode, which ignores replies")
             return ()
         if self.state is not State.RECEIVING:
-            return (messages.unchanged(kind),)
+            return self._pass_on(kind, message)
         if self._options.use_subset_hints and (hint := messages.subset_hint(message)) is not None:
             self.flight.subset = hint
         try:
@@ -91,9 +93,17 @@ class Exchange:
             self.flight.refused(error)
             return self.refuse(error)
 
+    def _pass_on(self, kind: str, message: pb.ProcessingRequest) -> Replies:
+        if kind == "request_body" and self._mode == Mode.FULL_DUPLEX_STREAMED:
+            body = message.request_body
+            return messages.pieces(kind, body.body, body.end_of_stream)
+        return (messages.unchanged(kind),)
+
     def _request_message(self, kind: str, message: pb.ProcessingRequest) -> Replies:
         self._last_kind = kind
-        if kind == "request_headers" and not message.request_headers.end_of_stream:
+        if kind == "request_headers" and not (
+            message.request_headers.end_of_stream or self._upgrades
+        ):
             if self._mode == Mode.FULL_DUPLEX_STREAMED:
                 return ()
             if self._mode == Mode.BUFFERED:
@@ -130,6 +140,8 @@ class Exchange:
             self._set_headers(getattr(reply, kind).response, clean=kind == "request_headers")
         if flight.rewritten and not streamed:
             reply.request_body.response.body_mutation.body = flight.body
+        if self._upgrades and self._mode == Mode.BUFFERED:
+            reply.mode_override.response_trailer_mode = Mode.SEND  # and no bodies
         yield reply
         if streamed and (flight.body or last == "request_body"):
             yield from messages.pieces("request_body", flight.body, last == "request_body")

@@ -85,6 +85,8 @@ def read_pod(document: Document) -> Pod:
     metadata, status = document["metadata"], document.get("status") or {}
     conditions = status.get("conditions") or ()
     ready = any(c.get("type") == "Ready" and c.get("status") == "True" for c in conditions)
+    # An old kubelet leaves a finished pod Ready, with an IP that another pod may have by now.
+    ready &= status.get("phase") not in ("Succeeded", "Failed")
     annotations = metadata.get("annotations") or {}
     listed = next((annotations[key] for key in _ACTIVE_PORTS if key in annotations), None)
     return Pod(

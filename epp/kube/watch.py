@@ -62,7 +62,7 @@ class Watch(Generic[T]):
         self._keep = keep
         self._selectors = selectors
         self._skipped: dict[str, str] = {}
-        self._refused_since: dict[str, float] = {}
+        self._refused_since: dict[str, dict[int, float]] = {}  # by verb and status
 
     async def run(self) -> None:
         pause = FIRST_PAUSE
@@ -174,7 +174,7 @@ class Watch(Generic[T]):
             text = "the API server rejects our credentials; check the service account or KUBECONFIG"
             scope.notices.say("server", text)
         elif status == 404 and self.resource.group:
-            if not self.undefined:
+            if verb == "list" and not self.undefined:  # after a watch, the next list decides
                 self.items, self.undefined = {}, True
                 scope.changed.set()
         else:
@@ -190,4 +190,5 @@ class Watch(Generic[T]):
         worked = verb == "list" and (self.listed or self.undefined)
         if not (worked or status in (429, 503)):
             return False
-        return time.monotonic() - self._refused_since.setdefault(verb, time.monotonic()) < DOUBT_FOR
+        since = self._refused_since.setdefault(verb, {}).setdefault(status, time.monotonic())
+        return time.monotonic() - since < DOUBT_FOR

@@ -81,6 +81,8 @@ class RedisSyncer(Syncer):
             if refusal := next((r for r in replies if isinstance(r, RedisError)), None):
                 raise refusal
         except RedisError as error:
+            # After a failover the old primary stays up and refuses writes. Look for the new one.
+            await self._client.connection_pool.disconnect()
             text = str(error).replace(self._password, "***") if self._password else str(error)
             raise ConnectionError(text) from None
         for key, index in last_write.items():

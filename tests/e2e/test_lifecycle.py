@@ -3,6 +3,8 @@
 import asyncio
 import signal
 
+from aiohttp import web
+
 from tests.support.backend import held, streamed
 from tests.support.plugins import config_text
 from tests.support.stack import CHAT, Picker, chat, connection_manager, ext_proc_filter
@@ -28,6 +30,28 @@ async def test_envoys_own_timeout_releases_the_counts(either_stack):
     stack = await either_stack.start(edit=short_timeout)
     stack.script(held(asyncio.Event()))
     assert (await stack.send()).status == 504
+    await stack.picker.idle()
+
+
+async def test_a_websocket_is_routed_by_its_headers_and_counted_while_open(either_stack):
+    def allow(config):
+        connection_manager(config)["upgrade_configs"] = [{"upgrade_type": "websocket"}]
+
+    async def echo(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        async for message in socket:
+            await socket.send_bytes(message.data)
+        return socket
+
+    stack = await either_stack.start("--response-sample-rate=1", edit=allow)
+    stack.script(echo)
+    async with asyncio.timeout(20), stack.client.ws_connect("/v1/realtime") as socket:
+        for sent in (b"hello", b"x" * 200_000):
+            await socket.send_bytes(sent)
+            assert await socket.receive_bytes() == sent
+        assert await stack.picker.metric("llm_d_epp_inflight_requests") == 1
+    assert "x-gateway-destination-endpoint" in stack.seen[0].headers
     await stack.picker.idle()
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from tests.support.backend import Backend
 from tests.support.kube import NEW_GROUP, OLD_GROUP, POOL_GROUP, manifest, rule
-from tests.support.stack import chat
+from tests.support.stack import Picker, chat
 from tests.support.waiting import until
 
 
@@ -205,3 +205,24 @@ async def test_it_is_ready_only_with_a_pool_and_leave_to_list_its_pods(stack, ku
     kube.pool([backend.port])
     await until(picker.serving)
     await routes_to(stack, "a")
+
+
+async def test_a_picker_that_starts_again_leaves_envoy_its_hosts_until_it_knows_better(stack, kube):
+    a, b = await on_one_port(stack, "a", "b")
+    kube.pool([a.port])
+    kube.pod("a", a.host)
+    env = kube.in_cluster(kube.account())
+    crashed = await serve(stack, env)
+    await routes_to(stack, "a")
+    crashed.kill()
+    kube.account(rules=[rule([POOL_GROUP, NEW_GROUP, OLD_GROUP], ["*"])])
+    flags = f"--eds-file={stack.eds_file}", f"--grpc-port={crashed.grpc_port}"
+    async with traffic(stack):
+        again = Picker(stack.directory, "--pool-name=pool", *flags, env=env)
+        stack.callback(again.kill)
+        await said_once(again, "cannot list pods")
+        await routes_to(stack, "a")
+        await asyncio.to_thread(kube.pod, "b", b.host)
+        await asyncio.to_thread(kube.account)
+        await routes_to(stack, "a", "b")
+    assert await (await again.started()).serving()

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from epp.kube import client, watch
 from epp.kube.client import ApiError, NoCluster, connect
-from epp.kube.discovery import PODS, ClusterPool
+from epp.kube.discovery import PODS, POOLS, ClusterPool
 from epp.kube.notices import Notices
 from epp.kube.objects import read_pod
 from tests.support.backend import streamed
@@ -125,6 +125,49 @@ async def test_a_watch_that_ends_goes_on_without_a_list(kube, api_of, launch, mo
     assert calls.count("request") == 1
 
 
+async def test_a_bookmark_keeps_a_quiet_watch_current(kube, api_of, launch, monkeypatch):
+    monkeypatch.setattr(client, "WATCH_SECONDS", 4)  # one comes two seconds before the end
+    api = await api_of(kube.kubeconfig())
+    real, versions = api.watch, []
+
+    def recording(path, **query):
+        versions.append(int(query["resourceVersion"]))
+        return real(path, **query)
+
+    api.watch = recording
+    pods = pods_of(api, kube, labelSelector="app=m")
+    launch(pods.run())
+    await until(lambda: versions)
+    kube.pod("unseen", "127.0.0.1", labels={"app": "other"})
+    await until(lambda: versions[-1] > versions[0])
+    assert pods.items == {}
+
+
+async def test_a_pod_that_has_ended_or_left_the_selector_does_not_count(kube, api_of, launch):
+    for name in "ab":
+        kube.pod(name, "127.0.0.1")
+    pods = pods_of(await api_of(kube.kubeconfig()), kube, labelSelector="app=m")
+    launch(pods.run())
+    await until(lambda: pods.listed)
+    assert [pod.ip for pod in pods.items.values()] == ["127.0.0.1"] * 2
+    ended = {"status": {"phase": "Failed"}}
+    kube.cluster.call("PATCH", f"{kube.pods}/a/status", ended, "application/merge-patch+json")
+    kube.pod("b", "127.0.0.1", labels={"app": "other"})
+    await until(lambda: {name: pod.ip for name, pod in pods.items.items()} == {"a": ""})
+
+
+def test_a_404_is_believed_only_from_lists_that_keep_giving_it(monkeypatch):
+    now = 0
+    monkeypatch.setattr(watch.time, "monotonic", lambda: now)
+    pools = watch.Watch(watch.Scope(None, "ns", Notices(), asyncio.Event()), POOLS, dict)
+    pools.items, pools.listed = {"pool": {}}, True
+    steps = [(0, "watch", 404), (1, "list", 503), (20, "list", 503), (21, "list", 404)]
+    for now, verb, status in [*steps, (21 + watch.DOUBT_FOR, "list", 404)]:
+        assert pools.items, now
+        pools._failed(verb, ApiError(status, "refused"))
+    assert pools.undefined and not pools.items
+
+
 async def test_a_bad_selector_is_named(kube, api_of, launch, caplog):
     launch(pods_of(await api_of(kube.kubeconfig()), kube, labelSelector="a in b").run())
     await until(lambda: "mend the selector" in caplog.text)
@@ -209,6 +252,13 @@ async def test_a_watch_through_a_broken_proxy_ends(sent, cause, stack, api_of, m
     api = await api_of({"KUBECONFIG": str(stack.directory / "config")})
     with pytest.raises(ApiError, match=cause):
         await anext(api.watch("/api/v1/pods"))
+
+
+async def test_an_answer_over_the_limit_is_refused(kube, api_of, monkeypatch):
+    monkeypatch.setattr(client, "MAX_ANSWER", 100)
+    kube.pod("a", "127.0.0.1")
+    with pytest.raises(ApiError, match="pods is over"):
+        await (await api_of(kube.kubeconfig())).request("GET", kube.pods)
 
 
 async def test_an_exec_plugin_gives_the_token(kube, api_of):

@@ -167,6 +167,21 @@ async def test_it_heals_after_a_wipe_though_entries_are_then_numbered_lower(stac
     await until(lambda: load(one)[0] == load(two)[0] == 2)
 
 
+async def test_a_store_that_was_demoted_is_dialled_again(stack, store):
+    async def connections():
+        return (await store.client.info("stats"))["total_connections_received"]
+
+    async def dialled_again():  # which is when a name would lead to the new primary
+        return await connections() > before
+
+    rig, primary = replica(stack, store.plugin), await Store(stack).start()
+    await until(lambda: rig.counts("sync_up"))
+    before = await connections()
+    await store.client.replicaof("127.0.0.1", primary.port)
+    await until(lambda: not rig.counts("sync_up"))
+    await until(dialled_again)
+
+
 async def test_a_stalled_store_holds_up_no_request_and_the_backlog_is_bounded(stack, store):
     rig = replica(stack, store.plugin)
     await until(lambda: rig.counts("sync_up"))
