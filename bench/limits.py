@@ -1,20 +1,13 @@
 """What large input costs, below each limit and past it. Run `python -m bench.limits`.
 
-Each input is read in a process of its own, under a cap on memory and time. Then large bodies
-go through Envoy while the tokenizer is stalled, and a stream and health checks are timed.
+Each input is read in a process of its own, under a cap on memory and time.
 """
 
-import asyncio
-import json
 import multiprocessing
 import resource
 import sys
-import tempfile
 import time
-from contextlib import suppress
 from functools import partial
-from itertools import pairwise
-from pathlib import Path
 
 import msgspec
 
@@ -25,9 +18,6 @@ from epp.files.documents import decode, parse_documents
 from epp.testing import make_plugin, make_request
 from epp_plugins.datalayer.metrics.page import Family
 from epp_plugins.requestcontrol.prefix.precise import events
-from tests.support.backend import Backend, event, held, streamed
-from tests.support.plugins import config_text, entry
-from tests.support.stack import CHAT, Stack, chat
 
 MEMORY_CAP, SECONDS_CAP = 2 << 30, 20
 KB, MB = 1000, 1_000_000
@@ -108,57 +98,6 @@ def measure(name: str, size: int) -> None:
     print(f"{name:18} {len(data) / MB:6.2f} MB {spent:7.1f} ms {peak:4} MiB {outcome}", flush=True)
 
 
-async def disturbance(stack: Stack, name: str, bodies: list[bytes]) -> None:
-    arrivals, checks = [], []
-
-    async def listen() -> None:
-        async with stack.client.post(CHAT, json=chat(stream=True)) as response:
-            async for _ in response.content.iter_any():
-                arrivals.append(time.monotonic())
-
-    async def check() -> None:
-        while True:
-            started = time.monotonic()
-            await stack.picker.serving()
-            checks.append(time.monotonic() - started)
-            await asyncio.sleep(0.02)
-
-    stack.script(streamed(*[event({"text": "a"})] * 6000, pause=0.01))
-    tasks = [asyncio.create_task(listen()), asyncio.create_task(check())]
-    await asyncio.sleep(1)
-    stack.script(streamed(event({})))
-    replies = await asyncio.gather(*map(stack.send, bodies))
-    await asyncio.sleep(1)
-    for task in tasks:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
-    gap = max(later - earlier for earlier, later in pairwise(arrivals))
-    print(
-        f"{name:18} longest token gap {gap * 1000:4.0f} ms, slowest health check "
-        f"{max(checks) * 1000:4.0f} ms, statuses {[reply.status for reply in replies]}"
-    )
-
-
-async def through_envoy() -> None:
-    loads = {
-        "Nothing else": [],
-        "4 x 20 MB of text": [json.dumps(chat("x" * 20 * MB)).encode()] * 4,
-        "4 x 20 MB of []": [repeated(b'{"model":"m","messages":[', b"[],", b"0]}", 20 * MB)] * 4,
-    }
-    with tempfile.TemporaryDirectory() as directory:
-        # In full duplex every token passes through the picker.
-        async with Stack(Path(directory), full_duplex=True) as stack:
-            tokenizer = await Backend().start()
-            stack.push_async_callback(tokenizer.stop)
-            tokenizer.handler = held(asyncio.Event())
-            vllm = {"url": f"http://{tokenizer.address}", "timeout": "200ms"}
-            producer = entry("token-producer", vllm=vllm)
-            await stack.start(config=config_text(producer, "prefix-cache-scorer"))
-            for name, bodies in loads.items():
-                await disturbance(stack, name, bodies)
-
-
 def main() -> None:
     print("CPU time, and the peak memory of the whole process", flush=True)
     for name, (_, _, sizes) in CASES.items():
@@ -168,7 +107,6 @@ def main() -> None:
             child.join()
             if child.exitcode:
                 sys.exit(f"{name} failed or went over a cap at {size} bytes")
-    asyncio.run(through_envoy())
 
 
 if __name__ == "__main__":

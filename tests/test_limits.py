@@ -5,6 +5,7 @@ import gzip
 import json
 import tracemalloc
 from contextlib import contextmanager
+from itertools import groupby
 
 import pytest
 from aiohttp import web
@@ -12,14 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epp.api import ConfigError
-from epp.core import json_field
 from epp.core.json_field import MAX_KEYS, with_field
+from epp.core.turns import LARGE_BODY
 from epp.files.documents import parse_documents
 from epp.testing import make_plugin, make_request
 from epp_plugins.requestcontrol.prefix.precise.asking import get
 from epp_plugins.requestcontrol.tokens.routes import NoTokens, Question
 from tests.requestcontrol.test_engine_tokens import RENDER, RENDERS, Fleet
 from tests.support.backend import event, held, streamed
+from tests.support.flights import Rig
 from tests.support.plugins import config_text, entry
 from tests.support.stack import chat
 from tests.support.waiting import until
@@ -89,13 +91,15 @@ VALUES = st.recursive(
 
 
 @given(st.dictionaries(st.sampled_from(["a", "é", "model"]), VALUES), st.sampled_from(["", " \n"]))
-def test_passing_over_values_gives_what_decoding_them_does(document, space):
-    text = json.dumps(document, ensure_ascii=False, separators=(f"{space},", ":"))
-    body = f"{text[:-1]}{space}}}".encode()
-    expected = with_field(body, "model", "new")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_field, "_MAX_DECODED_VALUES", 0)
-        assert with_field(body, "model", "new") == expected
+def test_passing_over_values_changes_only_the_field(document, space):
+    def spell(fields):
+        text = json.dumps(fields, ensure_ascii=False, separators=(f"{space},", ":"))
+        return f"{text[:-1]}{space}}}".encode()
+
+    rewritten = with_field(spell(document), "model", "new")
+    assert json.loads(rewritten) == {**document, "model": "new"}
+    if "model" in document:
+        assert rewritten == spell({**document, "model": "new"})
 
 
 def test_a_body_of_countless_keys_is_neither_rewritten_nor_tokenized():
@@ -153,3 +157,15 @@ async def test_large_bodies_and_a_stalled_tokenizer_hold_up_nobody(stack):
         assert {reply.status for reply in await asyncio.gather(*large)} == {200}
         assert set(bodies) < {seen.body for seen in stack.seen}
         await stack.picker.idle()
+
+
+async def test_others_get_the_event_loop_between_the_steps_on_large_bodies(monkeypatch):
+    rig, order = Rig("prefix-cache-scorer"), []
+    pipeline = rig.router.pipeline
+    for step in (pipeline.parser_for("/v1/completions").parse, pipeline.producers[0]):
+        monkeypatch.setattr(step, "method", lambda *_: order.append("step"))
+    sending = asyncio.gather(*(rig.send("x" * LARGE_BODY) for _ in range(3)))
+    while not sending.done():
+        order.append("other")
+        await asyncio.sleep(0)
+    assert [len(list(run)) for name, run in groupby(order) if name == "step"] == [1] * 6

@@ -15,6 +15,7 @@ from .pool import canonical, within
 from .request_metrics import Labels
 from .router import Router
 from .telemetry import attempt_labels
+from .turns import LARGE_BODY
 
 
 class Flight:
@@ -50,12 +51,14 @@ class Flight:
             if not (request.body or request.prompts):
                 self._route_at_random()
                 return
+            await self._pace()
             labels = self._read()
             queues = pipeline.flow.queues and self._queue.policy.queues  # a reload may part them
             if queues and labels:
                 await self._wait_for_turn(labels)
             elif not queues and request.priority < 0:
                 self._shed()
+            await self._pace()
             candidates = self._candidates()
             await pipeline.produce(request, candidates)
             if pipeline.awaits:
@@ -75,6 +78,10 @@ class Flight:
             request.body, request.prompts = b"", []
             for slot in pipeline.shared:
                 slot.pop(request)
+
+    async def _pace(self) -> None:
+        if len(self.request.body) > LARGE_BODY:
+            await self._runtime.turns.take()
 
     def _record(self) -> None:
         if self.decision.decided_at is None:
@@ -143,6 +150,7 @@ class Flight:
         finally:
             self.decision.waited = self._runtime.now() - self._ticket.queued_at
         if parser:
+            await self._pace()
             parser.parse.consult(request)
 
     def _shed(self) -> None:

@@ -10,6 +10,7 @@ from .decisions import Decisions
 from .pool import Pool
 from .replicas.sync import Replicas
 from .telemetry import Telemetry
+from .turns import Turns
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Runtime:
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)
         self.decisions = Decisions()
+        self.turns = Turns()
         self.telemetry = Telemetry(self.pool, self.pool_name)
         scope = f"{self.namespace}/{self.pool_name}"
         self.replicas = Replicas(scope, self.pool, self.now, self.telemetry)

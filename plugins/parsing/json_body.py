@@ -14,7 +14,8 @@ _MAX_COUNT = 1 << 40
 # Decoding runs on the event loop, and three bytes of JSON can become an object of sixty.
 MAX_VALUES = 2_000_000
 _CONTAINER_WEIGHT = 8  # a list or an object costs as much as several numbers
-_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
+_WEIGHTS = {b",": 1, b"[": _CONTAINER_WEIGHT, b"{": _CONTAINER_WEIGHT}
+_WINDOW = 1 << 16  # small enough to stay in the processor's cache
 
 
 class Body(Struct):
@@ -88,10 +89,16 @@ class Reader(Generic[S]):
 
 
 def _values(document: bytes) -> int:
-    """An upper bound, found without decoding: punctuation inside text counts too."""
-    marks = document.translate(None, _NOT_MARKS)
-    commas = marks.count(b",")
-    return commas + (len(marks) - commas) * _CONTAINER_WEIGHT
+    """An upper bound, or some number over the limit. Punctuation inside text counts too."""
+    total = 0
+    for start in range(0, len(document), _WINDOW):
+        window = document[start : start + _WINDOW]
+        for mark, weight in _WEIGHTS.items():
+            # Where marks are few, `replace` is many times as fast as `count`.
+            total += weight * (len(window) - len(window.replace(mark, b"")))
+        if total > MAX_VALUES:
+            break
+    return total
 
 
 def member(value: Any, key: str) -> Any:
