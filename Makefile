@@ -10,6 +10,7 @@ demo: .venv/.demo
 	$(BIN)/epp demo $(ARGS)
 
 test: lint
+	$(BIN)/python -m compileall -q epp plugins
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --quiet $(ARGS)
 
 bench: .venv/.demo .venv/peers/sglang-router .venv/peers/vllm-router

@@ -48,7 +48,7 @@ class Soak(Setup):
         replace(self.listed, {"endpoints": rows})
 
     def configure(self, turn):
-        scorers = ("queue-scorer", "prefix-cache-scorer", "active-request-scorer")
+        scorers = ("queue-scorer", "prefix-cache-scorer", "least-delay-scorer")
         watched = {"path": str(self.listed), "watchFile": True}
         members = [{"pluginRef": scorer, "weight": 1 + turn % 5} for scorer in scorers]
         config = {

@@ -14,7 +14,19 @@ import uvloop
 from . import decisions
 from .load import Load, Timings, quantile, send
 from .page import CACHE_BLOCKS
-from .paths import ALONE, DUPLEX, LEAN, OTHER, PEERS, ROUTERS, Setup, cpu_seconds, megabytes
+from .paths import (
+    ALONE,
+    DUPLEX,
+    LEAN,
+    NULL_DUPLEX,
+    NULL_LEAN,
+    OTHER,
+    PEERS,
+    ROUTERS,
+    Setup,
+    cpu_seconds,
+    megabytes,
+)
 
 LARGE, SMALL = Load(400_000), Load(40_000)
 BIG_POOL = Load(400_000, rate=100, chunks=3, gap_ms=1000, endpoints=100)
@@ -69,7 +81,7 @@ async def sustained(setup, load):
 async def compare(options, load):
     print(f"\n{load}: CPU in ms a request, a chunk's in µs, and first byte in ms")
     row("Path", "Proxy", "Picker", "A chunk", "p50", "p99", "Failed", "MB", "Sustained/s")
-    paths = [ALONE, LEAN, DUPLEX, *[OTHER] * bool(options.picker)]
+    paths = [ALONE, NULL_LEAN, LEAN, NULL_DUPLEX, DUPLEX, *[OTHER] * bool(options.picker)]
     for path in paths + [name for name in ROUTERS if (PEERS / name).exists()]:
         async with Setup() as setup:
             await setup.start(path, load.endpoints, options.picker)
@@ -88,6 +100,7 @@ async def compare(options, load):
             first = run.timings.first_bytes
             drawn = path, run.ms("proxy"), run.ms("picker"), quantile(first, 0.5) * 1000
             options.results.setdefault(f"{load.size // 1000} KB prompts", []).append(drawn)
+            searches = not options.quick and path not in (NULL_LEAN, NULL_DUPLEX)
             streams = quantile(first, 0.5) < load.response_seconds / 2
             row(
                 path if streams else f"{path} (did not stream)",
@@ -97,7 +110,7 @@ async def compare(options, load):
                 *(f"{quantile(first, share) * 1000:.1f}" for share in (0.5, 0.99)),
                 run.timings.failed,
                 memory,
-                "" if options.quick else f"{await sustained(setup, load):.0f}",
+                f"{await sustained(setup, load):.0f}" if searches else "",
             )
 
 

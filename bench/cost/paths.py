@@ -20,6 +20,7 @@ from epp.envoy.process import running_envoy
 
 PEERS = Path(".venv/peers")
 ALONE, LEAN, DUPLEX, OTHER = "Envoy alone", "epp, lean", "epp, full duplex", "other picker"
+NULL_LEAN, NULL_DUPLEX = "no-op picker, lean", "no-op picker, full duplex"
 ROUTERS = ("sglang-router", "vllm-router")
 
 
@@ -54,14 +55,17 @@ class Setup(AsyncExitStack):
         await self.start_servers(endpoints)
         if path in ROUTERS:
             return await self._start_router(path)
-        grpc_port = 1 if path == ALONE else await self.start_picker(other if path == OTHER else "")
+        null = f"{shlex.quote(sys.executable)} -m bench.cost.null {{port}}"
+        command = {OTHER: other, NULL_LEAN: null, NULL_DUPLEX: null}.get(path, "")
+        grpc_port = 1 if path == ALONE else await self.start_picker(command)
         return await self.start_envoy(path, grpc_port)
 
     async def start_envoy(self, path, grpc_port):
         hosts = self.directory / "eds.yaml"
         write_hosts(hosts, [("127.0.0.1", port) for port in self.ports])
+        duplex = path not in (LEAN, NULL_LEAN)
         config = Bootstrap(
-            hosts, path != LEAN, port=0, admin_port=0, picker_port=grpc_port, picker_tls=False
+            hosts, duplex, port=0, admin_port=0, picker_port=grpc_port, picker_tls=False
         ).render()
         if path == ALONE:
             chain = config["static_resources"]["listeners"][0]["filter_chains"][0]

@@ -95,7 +95,8 @@ class Pipeline:
     def screen(self, request: Request, endpoints: Endpoints) -> Endpoints:
         for step in self.hooks.screen:
             try:
-                endpoints = checked_endpoints(step.call(request, endpoints))
+                if (kept := step.call(request, endpoints)) is not endpoints:
+                    endpoints = checked_endpoints(kept)
             except Exception as error:
                 step.failed(error)
         return endpoints

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from math import isnan
 from operator import add
 
@@ -40,18 +41,19 @@ class Profile:
             if not endpoints:
                 raise _nothing_left(step)
 
-        totals = (0.0,) * len(endpoints)
+        totals: Sequence[float] = ()
         for step, weight in self.scorers:
             column = _score(step, request, endpoints)
             record.columns.append((step.name, weight, column))
             if column is not None:
                 weighted = column if weight == 1 else [weight * score for score in column]
-                totals = tuple(map(add, totals, weighted))
+                totals = tuple(map(add, totals, weighted) if totals else weighted)
+        totals = totals or (0.0,) * len(endpoints)
         record.scored, record.totals = endpoints, totals
 
         try:
             picked = checked_endpoints(self.picker.call(request, endpoints, totals))
-            if not picked or set(picked).difference(endpoints):
+            if not picked or not all(e in endpoints for e in picked):
                 raise BadResult("it must return one or more of the endpoints it was given")
         except Exception as error:
             raise self.picker.fatal(error) from None
@@ -60,7 +62,7 @@ class Profile:
 
 
 def checked_endpoints(result: object) -> Endpoints:
-    if isinstance(result, list | tuple) and all(isinstance(e, Endpoint) for e in result):
+    if isinstance(result, list | tuple) and all(map(isinstance, result, repeat(Endpoint))):
         return result
     raise BadResult(f"it must return a list of endpoints, not this {type(result).__name__}")
 

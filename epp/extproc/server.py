@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -192,11 +191,11 @@ async def _route_unless_interrupted(
 
 
 async def _read(context: Context) -> pb.ProcessingRequest | None:
-    with suppress(grpc.aio.BaseError):
+    try:
         message = await context.read()
-        if isinstance(message, pb.ProcessingRequest):
-            return message
-    return None
+    except grpc.aio.BaseError:
+        return None
+    return message if isinstance(message, pb.ProcessingRequest) else None
 
 
 async def _write(context: Context, replies: Iterable[pb.ProcessingResponse]) -> None:

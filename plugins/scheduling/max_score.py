@@ -16,7 +16,9 @@ class MaxScorePicker(Picker):
         left = list(scores)
         while len(picked) < wanted:
             best = max(left)
-            ties = [index for index, score in enumerate(left) if score == best]
+            ties = [left.index(best)]
+            for _ in range(left.count(best) - 1):
+                ties.append(left.index(best, ties[-1] + 1))
             for index in self.host.random.sample(ties, min(len(ties), wanted - len(picked))):
                 picked.append(endpoints[index])
                 left[index] = float("-inf")

@@ -7,7 +7,7 @@ from epp.api import Endpoints, Request, Scorer
 from .model import Server, prefill_work
 from .reader import ForecastReader
 
-OWN_PREFILL = 0.5
+OWN_PREFILL = 4.0
 OWN_WAIT = 16.0
 DISCARD = 8.0
 DISCARD_WHEN_IDLE = 8.0
@@ -24,21 +24,29 @@ class LeastDelayScorer(ForecastReader, Scorer):
             return [1 / (1 + e.in_flight) for e in endpoints]
         model, size, now = forecast.model, forecast.size, forecast.now
         rate, servers, typical_size = model.rate, model.servers, model.typical_size or size
-        hits = list(map(forecast.matched.get, endpoints, repeat(0)))
-        best = max(hits)
+        matched, best = forecast.matched, max(map(forecast.matched.get, endpoints, repeat(0)))
         # In units of work at the pool's usual speed. This loop is most of a decision's time.
-        terms = {hit: (prefill_work(size, hit), DISCARD * (best - hit)) for hit in set(hits)}
+        terms = {hit: _terms(size, hit, best) for hit in {0, *matched.values()}}
         costs = []
-        for e, hit in zip(endpoints, hits, strict=True):
-            server, gauges, (work, discarded) = servers.get(e, _UNKNOWN), e.metrics, terms[hit]
-            requests, context = float(e.in_flight), float(server.context)
+        for e in endpoints:
+            server, gauges = servers.get(e, _UNKNOWN), e.metrics
+            for_each, own, discarded = terms[matched.get(e, 0)]
+            requests: float = e.in_flight
+            context: float = server.context
+            pace = server.pace
             # What the engine holds beyond our own count came from elsewhere.
             if (held := gauges.waiting + gauges.running) > requests:
                 requests, context = held, context + (held - requests) * typical_size
-            cost = server.pace * ((requests + OWN_PREFILL) * work + CONTEXT * context)
-            cost += (requests + DISCARD_WHEN_IDLE) * discarded
+            # On a slow server each token of context costs more, and stays longer.
+            cost = for_each * requests + pace * (own + CONTEXT * pace * context) + discarded
             if server.waiting:
-                cost += (requests + OWN_WAIT) * server.wait(rate * server.pace, now) / rate
+                cost += (requests + OWN_WAIT) * server.wait(rate * pace, now) / rate
             costs.append(cost)
         least = min(costs)
         return [least / cost for cost in costs]
+
+
+def _terms(size: int, hit: int, best: int) -> tuple[float, float, float]:
+    """The cost for each request in flight, that of its own prefill, and of leaving a cache."""
+    work, discarded = prefill_work(size, hit), DISCARD * (best - hit)
+    return work + discarded, OWN_PREFILL * work, DISCARD_WHEN_IDLE * discarded
