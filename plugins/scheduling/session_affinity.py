@@ -118,9 +118,6 @@ class _SessionAffinity(Plugin):
         elif (session := self._session(request)) and self._offered.pop(request) in (None, picks[0]):
             self._bindings.bind(session, picks[0], self.host.now())
 
-    def on_endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._bindings.drop(endpoint)
-
     async def run(self) -> None:
         period = self.params.session_id_config.eviction_sweep_seconds or _SWEEP_SECONDS
         while True:

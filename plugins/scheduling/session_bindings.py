@@ -10,13 +10,13 @@ MAX_SESSIONS = 100_000
 
 
 class Bindings:
-    """Past `MAX_SESSIONS`, the one that was used longest ago is forgotten."""
+    """Past `MAX_SESSIONS`, the one that was used longest ago is forgotten.
+
+    Those of a departed endpoint are left to expire: finding them would hold up requests.
+    """
 
     def __init__(self) -> None:
         self._bound: OrderedDict[int, tuple[Endpoint, float]] = OrderedDict()  # oldest first
-
-    def __len__(self) -> int:
-        return len(self._bound)
 
     def get(self, session: str, since: float) -> Endpoint | None:
         found = self._bound.get(_key(session))
@@ -32,10 +32,6 @@ class Bindings:
     def expire(self, before: float) -> None:
         while self._bound and next(iter(self._bound.values()))[1] < before:
             self._bound.popitem(last=False)
-
-    def drop(self, endpoint: Endpoint) -> None:
-        for key in [key for key, (bound, _) in self._bound.items() if bound is endpoint]:
-            del self._bound[key]
 
 
 def _key(session: str) -> int:

@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from tests.cli.commands import EPP
-from tests.support.backend import vllm_page
+from tests.support.backend import fixed, vllm_page
 from tests.support.plugins import config_text
 from tests.support.stack import Stack, chat
 from tests.support.waiting import until
@@ -87,6 +87,14 @@ async def test_explain_names_the_mistake(stack):
         result = await explain(port, *arguments)
         assert result.returncode == 1
         assert result.stderr.startswith("error: ") and words in result.stderr
+
+
+async def test_explain_sends_its_token_and_tells_why_it_was_refused(stack):
+    guarded = await stack.add_backend()
+    guarded.handler = fixed(b"this account needs a ClusterRole", status=403)
+    result = await explain(guarded.port, "--token=secret", "a")
+    assert guarded.seen[0].headers["authorization"] == "Bearer secret"
+    assert "answered 403: this account needs a ClusterRole" in result.stderr
 
 
 async def test_the_state_has_hit_rates_and_history_from_before_it_was_asked_for(stack):

@@ -129,6 +129,7 @@ def test_a_flag_without_effect_gets_one_warning(line, warning):
         ("--grpc-port=x", "--grpc-port"),
         ("--config-file=absent.yaml", "absent.yaml: cannot be read"),
         ("--config-text={", "--config-text:"),
+        ('--config-text={"kind":"EndpointPickerConfig"}', "is required; add apiVersion: "),
         ("", "no model servers were named"),
     ],
 )
@@ -139,6 +140,21 @@ def test_the_command_fails_without_a_traceback(line, message, tmp_path):
     assert done.stderr.startswith("error: ")
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "start", "has_flags"),
+    [
+        ("help", "epp [flags]", True),
+        ("help up", "epp up [", True),
+        ("schema -h", "epp schema\n", False),
+    ],
+)
+def test_help(line, start, has_flags):
+    command = [sys.executable, "-m", "epp", *line.split()]
+    text = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    assert text.startswith(f"Usage: {start}")
+    assert ("Flags:" in text) == has_flags
 
 
 async def test_sizes_beyond_what_grpc_can_hold_still_start():

@@ -60,6 +60,10 @@ async def test_a_charts_arguments_and_probes(stack, kube, chart):
     expected = [200] * 4 if "auth=false" in line else [401, 401, 403, 200]
     assert [reply.status for reply in replies] == expected
     assert b"llm_d_epp_ready_endpoints" in replies[-1].body
+    for each, status in zip(tokens, expected, strict=True):  # as a caller from elsewhere names it
+        headers = {"Authorization": f"Bearer {each}", "Host": "epp.models"}
+        reply = await picker.get("/debug/decisions", headers=headers)
+        assert reply.status == (403 if "auth=false" in line else status)
     assert token not in picker.log
     assert "no effect" not in picker.log
 

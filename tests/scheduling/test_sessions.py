@@ -47,6 +47,13 @@ async def test_a_binding_moves_only_when_its_endpoint_is_no_candidate():
     assert await preferred(rig) == "b"
 
 
+async def test_a_session_whose_endpoint_has_left_is_bound_anew():
+    rig = Rig(by_id("scorer"))
+    await rig.send(headers=SESSION, to=rig.endpoints[1])
+    rig.set_pool(rig.endpoints[:1])
+    assert [await preferred(rig), await preferred(rig)] == ["", "a"]
+
+
 async def test_a_binding_survives_a_reload_and_lasts_while_it_is_used():
     plugin = by_id("scorer", evictionTtlSeconds=10)
     rig = Rig(plugin)
@@ -72,12 +79,11 @@ async def test_the_id_may_come_from_another_plugin(producer, attribute, headers)
     assert await preferred(rig, {}) == ""
 
 
-def test_bindings_are_bounded_expired_and_dropped(monkeypatch):
+def test_bindings_are_bounded_and_expired(monkeypatch):
     monkeypatch.setattr(session_bindings, "MAX_SESSIONS", 3)
     bindings, a, b = session_bindings.Bindings(), endpoint("a"), endpoint("b")
     for now, (session, e) in enumerate([("1", a), ("2", a), ("3", a), ("1", b), ("4", a)]):
         bindings.bind(session, e, now)
     assert [bindings.get(session, 0) for session in "1234"] == [b, None, a, a]
     bindings.expire(3)
-    bindings.drop(b)
-    assert [bindings.get(session, 0) for session in "1234"] == [None, None, None, a]
+    assert [bindings.get(session, 0) for session in "1234"] == [b, None, None, a]

@@ -26,7 +26,9 @@ class Mirror:
         self._fillers = count(-1, -1)  # hashes are never negative
 
     def track(self, endpoint: Endpoint) -> None:
-        self._caches.setdefault(endpoint, _Cache())
+        if endpoint in self._caches:  # as after each reload
+            return
+        self._caches[endpoint] = _Cache()
         # Every share has shrunk, and an idle endpoint would otherwise keep its old one.
         share = self._max_blocks // len(self._caches)
         for other, cache in self._caches.items():
