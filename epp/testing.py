@@ -1,5 +1,6 @@
 """For plugins' tests: made-up endpoints and requests, and no server. The four names are public."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from itertools import count
@@ -42,10 +43,11 @@ def make_plugin(kind: type[Plugin] | str, /, **parameters: Any) -> Plugin:
 def make_endpoint(
     name: str = "a", labels: Mapping[str, str] | None = None, in_flight: int = 0, **reading: Any
 ) -> Endpoint:
-    """Takes the fields of `Reading`, such as `waiting`, `running` and `kv_usage`."""
+    """Takes the fields of `Reading`. `waiting`, `running` and `kv_usage` are 0 unless given."""
+    gauges = {gauge: reading.setdefault(gauge, 0) for gauge in ("waiting", "running", "kv_usage")}
     made = Endpoint(name, "127.0.0.1", next(_ports) % 60000 + 1, labels=labels or {})
     made.reading = Reading(**reading)
-    made.metrics = Metrics(*(reading.get(g, 0) for g in ("waiting", "running", "kv_usage")))
+    made.metrics = Metrics(*(value or 0 for value in gauges.values()))
     made.in_flight = in_flight
     return made
 
@@ -59,9 +61,12 @@ def make_request(prompt: str | None = None, **fields: Any) -> Request:
     return Request(**fields)
 
 
-async def route(config: str, endpoints: Endpoints, request: Request | None = None) -> Endpoint:
+async def route(
+    config: str, endpoints: Endpoints, request: Request | None = None, *, wait: float = 0
+) -> Endpoint:
     """Take one request through a config's YAML to an answer of 200, and return the pick.
 
+    `wait` is seconds for the plugins' `run` to get ready in.
     Raises `Rejected` for a refusal, and `AssertionError` if a plugin failed and was skipped.
     """
     runtime = Runtime(random=Random(1), staleness=1e9)
@@ -70,12 +75,16 @@ async def route(config: str, endpoints: Endpoints, request: Request | None = Non
     for endpoint in endpoints:
         runtime.pool.report(endpoint, endpoint.reading)
     router = Router(runtime, pipeline)
+    request = request or make_request("Hello")
+    body, prompts = request.body, request.prompts
     try:
-        flight = Flight(router, request or make_request("Hello"))
+        await asyncio.sleep(wait)
+        flight = Flight(router, request)
         await flight.route()
         flight.respond({":status": "200"}, "", observed=False)
         flight.finish(complete=True)
     finally:
+        request.body, request.prompts = body, prompts  # so that it can be sent again
         await router.close()
     for (point, name, _), errors in runtime.telemetry.plugin_errors.series.items():
         if errors.value:

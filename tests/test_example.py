@@ -1,5 +1,6 @@
 """What a plugin's author uses: `epp.testing`, and the example package."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from epp.api import ConfigError, Rejected, Scorer
-from epp.testing import make_endpoint, make_plugin, route
+from epp.testing import make_endpoint, make_plugin, make_request, route
 from tests.support.plugins import config_text, entry
 
 EXAMPLE = Path(__file__).parent.parent / "examples/zone-scorer"
@@ -27,8 +28,27 @@ async def test_the_helpers_hide_no_failure():
         await route(config_text("queue-scorer"), [])
     with pytest.raises(AssertionError, match="Broken failed"):
         await route(config_text(f"{__name__}:Broken"), [idle])
-    with pytest.raises(ConfigError, match="wieght"):
+    with pytest.raises(ConfigError, match="annotate params"):
         make_plugin(Broken, wieght=1)
+
+
+class SlowToStart(Scorer):
+    favourite = None
+
+    async def run(self):
+        await asyncio.sleep(0.01)
+        self.favourite = "b"
+
+    def score(self, request, endpoints):
+        return [float(e.name == (self.favourite or "a")) for e in endpoints]
+
+
+async def test_a_request_can_be_routed_again_and_a_plugin_given_time():
+    pool, request = [make_endpoint("a", waiting=3), make_endpoint("b")], make_request("Hi")
+    assert {(await route(config_text("queue-scorer"), pool, request)).name for _ in range(20)} == {
+        "b"
+    }
+    assert (await route(config_text(f"{__name__}:SlowToStart"), pool, wait=0.1)).name == "b"
 
 
 async def test_the_example_installs_passes_its_tests_and_routes(stack, tmp_path):

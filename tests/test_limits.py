@@ -12,7 +12,7 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.api import ConfigError
+from epp.api import ConfigError, PoolState
 from epp.core.json_field import MAX_KEYS, with_field
 from epp.core.turns import LARGE_BODY
 from epp.files.documents import parse_documents
@@ -157,6 +157,16 @@ async def test_large_bodies_and_a_stalled_tokenizer_hold_up_nobody(stack):
         assert {reply.status for reply in await asyncio.gather(*large)} == {200}
         assert set(bodies) < {seen.body for seen in stack.seen}
         await stack.picker.idle()
+
+
+async def test_a_burst_of_large_bodies_is_shed_like_any_other():
+    detector = {"saturationDetector": {"pluginRef": "concurrency-detector"}}
+    rig = Rig(entry("concurrency-detector", maxConcurrency=1), flowControl=detector)
+    rig.runtime.pool.update(PoolState(rig.endpoints, {"batch": -1}))
+    sheddable = {"x-llm-d-inference-objective": "batch"}
+    sent = (rig.send("x" * LARGE_BODY, headers=sheddable) for _ in range(5))
+    results = await asyncio.gather(*sent, return_exceptions=True)
+    assert [getattr(result, "status", 200) for result in results] == [200, 200, 429, 429, 429]
 
 
 async def test_others_get_the_event_loop_between_the_steps_on_large_bodies(monkeypatch):

@@ -12,7 +12,7 @@ from math import inf
 from typing import Literal
 
 MAX_LABEL_LENGTH = 200
-_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
+_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_:]*")
 
 
 class Series:
@@ -54,11 +54,15 @@ class Metric:
         # One malformed metric makes Prometheus drop the whole page.
         if self.kind not in ("counter", "gauge", "histogram"):
             raise ValueError(f"{self.name}: expected the kind counter, gauge or histogram")
-        if isinstance(self.label_names, str):
-            raise ValueError(f"{self.name}: give label_names as a list")
+        if not isinstance(self.help, str) or isinstance(self.label_names, str):
+            raise ValueError(f"{self.name}: give its help as text, then its labels as a list")
         for name in (self.name, *self.label_names):
             if not _NAME.fullmatch(name):
                 raise ValueError(f"{name!r} cannot name a metric or a label; use a-z, 0-9 and _")
+        if len({*self.label_names, "le"}) <= len(self.label_names):
+            raise ValueError(f"{self.name}: a label is repeated or is called le; rename it")
+        if self.kind == "counter":
+            self.name = self.name.removesuffix("_total") + "_total"  # as it is exported
         if list(self.buckets) != sorted(set(self.buckets) - {inf}):
             raise ValueError(f"{self.name}: give finite buckets in rising order")
 
@@ -80,4 +84,4 @@ class Metric:
 
 def _clean(value: str) -> str:
     # JSON can spell a lone surrogate, which would make the whole page fail to encode.
-    return value[:MAX_LABEL_LENGTH].encode(errors="replace").decode()
+    return str(value)[:MAX_LABEL_LENGTH].encode(errors="replace").decode()

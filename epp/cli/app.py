@@ -22,6 +22,7 @@ from epp.core.pipeline import Pipeline
 from epp.core.router import Router
 from epp.core.runtime import Runtime
 from epp.core.scraper import Scraper
+from epp.core.steps import explain
 from epp.envoy.hosts import lists_hosts
 from epp.extproc import tls
 from epp.extproc.options import Options
@@ -148,7 +149,7 @@ class App:
         source = await open_source(self.settings, self.router.pipeline.discovery, self._stack)
         self.api, self._pool_ready = source.api, source.ready
         follower = Follower(self.pool)
-        following = self._background(follower.follow(source.states))
+        following = self._background(follower.follow(source.states), watched=False)
         known = self._background(follower.known.wait())
         await asyncio.wait([following, known], return_when=asyncio.FIRST_COMPLETED)
         if following.done():
@@ -224,8 +225,10 @@ class App:
         self._background(mounted.follow())
         return mounted.credentials
 
-    def _background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def _background(self, work: Coroutine[Any, Any, T], watched: bool = True) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
+        if watched:
+            task.add_done_callback(_log_failure)
 
         async def stop() -> None:
             task.cancel()
@@ -252,3 +255,8 @@ class App:
         while service.streams and now() < window_ends + self.settings.shutdown_timeout:
             service.dismiss_spare_streams()
             await asyncio.sleep(0.05)
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        log.error("a part of the picker has stopped; restart it: %s", explain(error))

@@ -9,28 +9,12 @@ from pydantic import BaseModel, Field
 
 from epp import api
 from epp.config.upgrade.types import becomes
+from epp.core.contract import ROLES
 from epp.core.registry import UnknownType, installed, params_model, plugin_class
 from epp.files.validation import models_in
 
 from .defaults import format_default
 from .flags import Flags, UsageError
-
-ROLES = (
-    api.Parser,
-    api.Producer,
-    api.Filter,
-    api.Scorer,
-    api.Picker,
-    api.ProfileHandler,
-    api.SaturationDetector,
-    api.UsageLimitPolicy,
-    api.FairnessPolicy,
-    api.OrderingPolicy,
-    api.Discovery,
-    api.Source,
-    api.Extractor,
-    api.Syncer,
-)
 
 
 class PluginsFlags(Flags):

@@ -12,6 +12,7 @@ from epp.core.builder import build_pipeline
 from epp.core.pipeline import Pipeline
 from epp.core.registry import UnknownType, plugin_class
 from epp.core.router import Router
+from epp.core.steps import explain
 
 from . import configuration
 from .flags import UsageError
@@ -74,8 +75,9 @@ class Reloader:
         try:
             loaded = await asyncio.to_thread(self._load, await file.text())
             pipeline = build_pipeline(loaded, self._runtime)
-        except (ConfigError, UsageError) as error:
-            problems = "; ".join(str(error).splitlines()[:20])
+        except Exception as error:  # whatever it is, the next edit must get its chance
+            expected = isinstance(error, ConfigError | UsageError)
+            problems = "; ".join(str(error).splitlines()[:20]) if expected else explain(error)
             log.error("the config was not reloaded, and the old one stays in use: %s", problems)
             self._reloads.labels("failure").add()
             self._ok.set(0)

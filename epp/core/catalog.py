@@ -8,10 +8,11 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from typing import Any, TypeVar, cast
 
-from epp.api import Endpoint, Endpoints, Key, Metric, Plugin, Slot
+from epp.api import Endpoint, Endpoints, Key, Metric, Params, Plugin, Slot
 from epp.config.load import LoadedConfig
 from epp.files.validation import KeyPath, suggest
 
+from .contract import OWN_INIT, check_class, never_called
 from .registry import UnknownType, params_model, plugin_class
 from .replicas.wire import plugin_name
 from .runtime import Runtime
@@ -122,15 +123,26 @@ class Catalog:
         self._building.append(name)
         try:
             cls = plugin_class(entry.type, self._loaded.directory)
+            check_class(cls)
+            for warning in never_called(cls):
+                self._report.warn(entry.at, f"{name}: {warning}")
             model, given = params_model(cls), entry.parameters
-            if given and not model.model_fields and cls.__module__.startswith("epp_plugins."):
+            built_in = cls.__module__.startswith("epp_plugins.")
+            if given and model is Params and not built_in and not self._loaded.lenient:
+                raise ValueError(
+                    "its class takes none; remove them, or annotate params: YourParams"
+                )
+            if given and not model.model_fields and built_in:
                 self._report.warn(at, f"{entry.type} takes none; remove {', '.join(given)}")
                 given = {}
             params = self._report.validate(model, given, at, lenient=self._loaded.lenient)
             if params is not None:
                 host = _Host(self, name, entry.type)
                 with self._reporting(host.log, entry.at):
-                    self.built[name] = cls(name, params, host)
+                    plugin = cls(name, params, host)
+                if not hasattr(plugin, "host"):
+                    raise ValueError(OWN_INIT)
+                self.built[name] = plugin
         except UnknownType as error:
             self._report.error(entry.type_at, str(error))
         except ValueError as error:
@@ -206,7 +218,10 @@ class _Host:
         return cast(T, self._runtime.kept[key])
 
     def metric(self, metric: Metric) -> Metric:
-        return self._runtime.telemetry.add(metric)
+        found = self._runtime.telemetry.add(metric)
+        if (found.kind, *found.label_names) != (metric.kind, *metric.label_names):
+            raise ValueError(f"{metric.name} exists with another kind or other labels; rename it")
+        return found
 
     def publish(self, endpoint: Endpoint, data: object) -> None:
         self._runtime.replicas.publish(plugin_name(self.type, self._name), endpoint, data)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 
-from epp.api import Endpoint, PoolState
+from epp.api import ConfigError, Endpoint, PoolState
 
 from .pool import Pool
 
@@ -27,13 +27,19 @@ class Follower:
         self._addresses: dict[str, list[str]] = {}
 
     async def follow(self, states: AsyncIterator[PoolState]) -> None:
-        """Runs until cancelled, or raises what discovery raised before its first state."""
-        self._state = await anext(states)
+        """Runs until cancelled. Raises `ConfigError` if discovery fails before its first state."""
+        try:
+            self._state = _checked(await anext(states, None))
+        except ConfigError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"discovery failed: {type(error).__name__}: {error}") from None
         await self._resolve()
         self.known.set()
         resolving = asyncio.create_task(self._keep_resolving())
         try:
-            async for self._state in states:
+            async for state in states:
+                self._state = _checked(state)
                 self._apply()  # at once, with the addresses we have: DNS may be slow
                 self._changed.set()
             await resolving
@@ -86,6 +92,12 @@ class Follower:
         if "127.0.0.1" in found:
             found.discard("::1")  # localhost is one server, which seldom listens on both
         return sorted(found)
+
+
+def _checked(state: object) -> PoolState:
+    if not isinstance(state, PoolState):
+        raise TypeError(f"discover must yield a PoolState, not this {type(state).__name__}")
+    return state
 
 
 def _as_ip(host: str) -> str | None:

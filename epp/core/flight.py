@@ -56,9 +56,9 @@ class Flight:
             queues = pipeline.flow.queues and self._queue.policy.queues  # a reload may part them
             if queues and labels:
                 await self._wait_for_turn(labels)
-            elif not queues and request.priority < 0:
-                self._shed()
             await self._pace()
+            if not queues and request.priority < 0:
+                self._shed()
             candidates = self._candidates()
             await pipeline.produce(request, candidates)
             if pipeline.awaits:

@@ -23,9 +23,11 @@ from epp.api import (
 from epp.config.schema import PickerConfig
 
 from .flow.policy import FlowPolicy
-from .profile import Profile, ProfileRun, checked_endpoints
+from .profile import Profile, ProfileRun, checked_endpoints, narrowed
 from .steps import BadResult, Step, start
 from .telemetry import Telemetry
+
+_RETURNED = "what it returns is not used; set it on the slot from host.writes"
 
 
 class Hooks:
@@ -95,18 +97,19 @@ class Pipeline:
     def screen(self, request: Request, endpoints: Endpoints) -> Endpoints:
         for step in self.hooks.screen:
             try:
-                if (kept := step.call(request, endpoints)) is not endpoints:
-                    endpoints = checked_endpoints(kept)
+                endpoints = narrowed(step.call(request, endpoints), endpoints)
             except Exception as error:
                 step.failed(error)
         return endpoints
 
     async def produce(self, request: Request, endpoints: Endpoints) -> None:
         for step in self.producers:
-            pending = step.attempt(request, endpoints)
-            if isinstance(pending, Awaitable):
+            result = step.attempt(request, endpoints)
+            if isinstance(result, Awaitable):
                 self.awaits = True  # a plain method may return a future
-                await _finish_in_time(step, pending)
+                await _finish_in_time(step, result)
+            elif result is not None:
+                step.failed(BadResult(_RETURNED))
 
     def schedule(self, request: Request, endpoints: Endpoints, runs: list[ProfileRun]) -> Endpoints:
         """Return the destination, and add each profile that ran to `runs`. Nothing here awaits."""
@@ -135,5 +138,7 @@ async def _finish_in_time(step: Step, pending: Awaitable[None]) -> None:
             step.failed(BadResult(f"it did not finish within {timeout:g}s"))
         elif error := task.exception():
             step.failed(error)
+        elif asyncio.iscoroutine(pending) and task.result() is not None:
+            step.failed(BadResult(_RETURNED))
     finally:
         task.cancel()

@@ -1,6 +1,6 @@
 """One scheduling profile: filter, score, pick."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field
 from itertools import repeat
 from math import isnan
@@ -34,7 +34,7 @@ class Profile:
     def run(self, request: Request, endpoints: Endpoints, record: ProfileRun) -> Endpoints:
         for step in self.filters:
             try:
-                endpoints = checked_endpoints(step.call(request, endpoints))
+                endpoints = narrowed(step.call(request, endpoints), endpoints)
             except Exception as error:
                 raise step.fatal(error) from None
             record.survivors.append((step.name, endpoints))
@@ -67,9 +67,20 @@ def checked_endpoints(result: object) -> Endpoints:
     raise BadResult(f"it must return a list of endpoints, not this {type(result).__name__}")
 
 
+def narrowed(result: object, given: Endpoints) -> Endpoints:
+    if result is given:
+        return given
+    kept = checked_endpoints(result)
+    if not set(given).issuperset(kept):
+        raise BadResult("it must return only endpoints that it was given")
+    return kept
+
+
 def _score(step: Step, request: Request, endpoints: Endpoints) -> Sequence[float] | None:
     try:
         column: Sequence[float] = step.call(request, endpoints)
+        if isinstance(column, Mapping | Set) or not isinstance(column, Sized):
+            raise BadResult(f"it must return a list of scores, not this {type(column).__name__}")
         if len(column) != len(endpoints):
             raise BadResult(f"it gave {len(column)} scores for {len(endpoints)} endpoints")
         if min(column) < 0 or max(column) > 1:

@@ -29,9 +29,11 @@ def plugin_class(kind: str, directory: Path | None = None) -> type[Plugin]:
     try:
         found = installed()[kind].load() if kind in installed() else _import(kind, directory)
     except (Exception, SystemExit) as error:
+        advice = "a module must be installed, on PYTHONPATH or beside the config file"
+        if "relative import" in str(error):
+            advice = "import its neighbours by their own names"
         raise UnknownType(
-            f"cannot load {kind}: {type(error).__name__}: {error}; a module must be installed, "
-            "on PYTHONPATH or beside the config file"
+            f"cannot load {kind}: {type(error).__name__}: {error}; {advice}"
         ) from None
     if not (isinstance(found, type) and issubclass(found, Plugin)):
         raise UnknownType(f"{kind} is not a plugin; subclass a role from epp.api")

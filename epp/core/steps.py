@@ -4,6 +4,7 @@ import asyncio
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from .telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 class BadResult(Exception):
@@ -100,7 +102,9 @@ def explain(error: BaseException) -> str:
     """What was raised and where. Its text might quote a prompt, so only debug logs have that."""
     if isinstance(error, BadResult):
         return str(error)
-    place = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        place = f" at {frame.f_code.co_filename}:{line}"
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    # The plugin's own line says more than that of a library it called.
+    called = next((file for file, _ in frames if not file.startswith(_PACKAGE)), None)
+    own = [frame for frame in frames if frame[0] == called] or frames
+    place = " at {}:{}".format(*own[-1]) if own else ""
     return f"{type(error).__name__}{place} (run with -v 4 for the traceback)"

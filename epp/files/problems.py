@@ -19,6 +19,8 @@ class Problem:
 class ConfigError(Exception):
     """A file cannot be used. Its text lists every problem, one to a line."""
 
-    def __init__(self, problems: Sequence[Problem]) -> None:
+    def __init__(self, problems: Sequence[Problem] | str) -> None:
+        if isinstance(problems, str):
+            problems = [Problem("", 0, "", problems)]
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems

@@ -24,17 +24,20 @@ _POLLS_UNTIL_WARNING = 4
 class WatchedFile:
     """A file that may change while the picker runs. It is first read when it is first needed."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path | str) -> None:
+        self._path = Path(path)
         self._content: str | ConfigError | None = None
-        self._sees_writers = False
+        self._seen: str | ConfigError | None = None  # at the last poll
+        # Some file systems always claim a writer, and some writers never close the file.
+        self._seen_closed = False
+        self._held_up = 0
+        self._polling = asyncio.Lock()
 
     async def text(self) -> str:
         """Its content, until `changed` returns. Raises `ConfigError` if it cannot be read."""
         if self._content is None:
-            # Some file systems always claim a writer, and some writers never close the file.
-            self._sees_writers = not await asyncio.to_thread(_has_writer, self._path)
-            self._content = await asyncio.to_thread(_read, self._path)
+            self._seen_closed = not await asyncio.to_thread(_has_writer, self._path)
+            self._content = self._seen = await asyncio.to_thread(_read, self._path)
         if isinstance(self._content, ConfigError):
             raise ConfigError(self._content.problems)
         return self._content
@@ -47,19 +50,26 @@ class WatchedFile:
         """Wait until it has other content, which two polls agree on and nobody is writing."""
         with suppress(ConfigError):
             await self.text()
-        seen, held_up = self._content, 0
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            # Asked before reading: a writer that ends in between has then changed the content.
-            suspect = self._sees_writers and not _same(seen, self._content)
-            writing = suspect and await asyncio.to_thread(_has_writer, self._path)
-            before, seen = seen, await asyncio.to_thread(self._read_again)
-            held_up = held_up + 1 if writing else 0
-            if held_up == _POLLS_UNTIL_WARNING:
-                log.warning("%s is not read again until its writer closes it", self._path)
-            if not writing and _same(seen, before) and not _same(seen, self._content):
-                self._content = seen
-                return
+        known = self._content
+        while self._content is known:
+            async with self._polling:
+                if self._content is known:
+                    await self._poll()
+
+    async def _poll(self) -> None:
+        await asyncio.sleep(POLL_SECONDS)
+        before, writing = self._seen, False
+        # Asked before reading: a writer that ends in between has then changed the content.
+        if not self._seen_closed:
+            self._seen_closed = not await asyncio.to_thread(_has_writer, self._path)
+        elif not _same(before, self._content):
+            writing = await asyncio.to_thread(_has_writer, self._path)
+        self._seen = await asyncio.to_thread(self._read_again)
+        self._held_up = self._held_up + 1 if writing else 0
+        if self._held_up == _POLLS_UNTIL_WARNING:
+            log.warning("%s is not read again until its writer closes it", self._path)
+        if not writing and _same(self._seen, before) and not _same(before, self._content):
+            self._content = before
 
     def _read_again(self) -> str | ConfigError | None:
         with suppress(OSError):

@@ -1,7 +1,6 @@
 """Finds the endpoints in a file, and follows its changes."""
 
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from pydantic import Field
 
@@ -23,11 +22,10 @@ class FileDiscovery(Discovery):
     params: FileDiscoveryParams
 
     def setup(self) -> None:
-        self._path = Path(self.params.path)
         self._warnings: set[str] = set()
 
     async def discover(self) -> AsyncIterator[PoolState]:
-        file = WatchedFile(self._path)
+        file = WatchedFile(self.params.path)
         yield self._state(await file.load(EndpointsFile))
         while self.params.watch_file:
             await file.changed()
@@ -57,7 +55,7 @@ class FileDiscovery(Discovery):
                 warnings.add(f"the name {endpoint.name!r} is repeated; only its last entry is used")
             endpoints[identity] = endpoint
         for warning in sorted(warnings - self._warnings):
-            self.host.log.warning("%s: %s", self._path, warning)
+            self.host.log.warning("%s: %s", self.params.path, warning)
         self._warnings = warnings
         return PoolState(
             list(endpoints.values()),

@@ -23,6 +23,8 @@ WRONG = {
     "short": lambda endpoints: [1],
     "nan": lambda endpoints: [5, nan],
     "text": lambda endpoints: ["a", "b"],
+    "by index": lambda endpoints: {0: 0.5, 1: 0.5},
+    "number": lambda endpoints: 0.5,
     "stranger": lambda endpoints: [endpoint()],
     "bad tail": lambda endpoints: [endpoints[0], None],
 }
@@ -105,7 +107,7 @@ async def test_scores_are_clamped_weighted_and_summed():
     assert (await rig.send()).decision.primary.totals == (3.5, 0.5)
 
 
-@pytest.mark.parametrize("fault", ["raise", "none", "short", "nan", "text"])
+@pytest.mark.parametrize("fault", ["raise", "none", "short", "nan", "text", "by index", "number"])
 async def test_a_failing_scorer_is_skipped_and_named(fault, caplog):
     rig = Rig(own(BadScorer), "queue-scorer")
     flight = await rig.send("my secret", headers={"fault": fault})
@@ -118,7 +120,7 @@ async def test_a_failing_scorer_is_skipped_and_named(fault, caplog):
 @pytest.mark.parametrize(
     ("cls", "fault"),
     [
-        *((BadFilter, fault) for fault in ("raise", "none", "text", "bad tail")),
+        *((BadFilter, fault) for fault in ("raise", "none", "text", "stranger", "bad tail")),
         *((BadPicker, fault) for fault in ("raise", "none", "empty", "stranger", "bad tail")),
     ],
 )

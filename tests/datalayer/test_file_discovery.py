@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from epp.api import ConfigError
+from epp.api import ConfigError, WatchedFile
 from epp.files import watched
 from tests.support.plugins import make
 from tests.support.waiting import until
@@ -128,6 +128,22 @@ async def test_a_file_that_its_writer_never_closes_is_followed(path):
         assert await ports(states) == [1]
         file.write(listing(2).partition("\n")[2])
         assert await ports(states) == [1, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who has a file open")
+async def test_a_file_that_was_open_at_first_is_guarded_once_it_is_closed(path, caplog):
+    file = WatchedFile(str(path))
+    with path.open("w") as writer:
+        assert await file.text() == ""
+        writer.write("one")
+    await file.changed()
+    waiters = [asyncio.create_task(file.changed()) for _ in range(2)]
+    with path.open("w", buffering=1) as writer:
+        writer.write("two\n")
+        await until(lambda: "until its writer closes it" in caplog.text or waiters[0].done())
+        writer.write("three")
+    await asyncio.wait_for(asyncio.gather(*waiters), 20)
+    assert await file.text() == "two\nthree"
 
 
 async def test_a_pipe_is_read_once(path):

@@ -48,6 +48,10 @@ class Unfit(Fetches):
     def setup(self):
         raise SystemExit
 
+class Forgets(Fetches):
+    def setup(self):
+        del self.params
+
 class Reads(Extractor):
     def extract(self, endpoint, payload):
         raise SystemExit
@@ -98,3 +102,11 @@ async def test_a_plugin_that_blocks_shows_as_lag_and_as_its_own_time(stack):
     assert await picker.metric(f"{lag}_sum") > 1.1
     spent = "llm_d_epp_plugin_duration_seconds_sum"
     assert await picker.metric(spent, plugin_name="wild:Wild") >= 1.2
+
+
+async def test_reloading_goes_on_after_a_failure_that_nobody_foresaw(stack):
+    picker = await start(stack)
+    replace_file(stack.config_file, config_text("wild:Forgets"))
+    await picker.reaches("llm_d_epp_config_reloads_total", 1, result="failure")
+    replace_file(stack.config_file, config_text("queue-scorer"))
+    await picker.reaches("llm_d_epp_config_reloads_total", 1, result="success")
