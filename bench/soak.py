@@ -1,8 +1,9 @@
-"""Does memory level off? Unique prompts, churn and reloads, through Envoy in lean mode.
+"""Does memory level off? Unique prompts, churn and reloads, through Envoy.
 
-Usage: python -m bench.soak [SECONDS]
+Usage: python -m bench.soak [--full-duplex] [--seconds 1200]
 """
 
+import argparse
 import asyncio
 import json
 import os
@@ -16,11 +17,11 @@ from time import perf_counter
 import aiohttp
 import uvloop
 
-from .cost.paths import LEAN, Setup, megabytes
+from .cost.paths import DUPLEX, LEAN, Setup, megabytes
 
-RATE, PROMPT_BYTES = 25, 32_000
+RATE, PROMPT_BYTES = 80, 32_000  # enough requests to show a leak of 50 bytes each
 SERVERS, LISTED, REPLACE_EVERY, RELOAD_EVERY = 64, 8, 60, 4
-LEVEL = 0.02  # the growth that the last third of the run may show, as a share of the memory
+LEVEL = 0.01  # the growth that the last third of the run may show, as a share of the memory
 COUNTS = ("inflight_requests", "inflight_tokens", "request_running", "extproc_streams_inflight")
 
 
@@ -30,14 +31,14 @@ def replace(path, document):
 
 
 class Soak(Setup):
-    async def begin(self):
+    async def begin(self, path):
         await self.start_servers(SERVERS)
         self.config, self.listed = self.directory / "config.yaml", self.directory / "pool.json"
         self.outcomes = Counter()
         self.list_endpoints(0)
         self.configure(0)
         flags = [f"--config-file={self.config}", f"--eds-file={self.directory / 'eds.yaml'}"]
-        await self.start_envoy(LEAN, await self.start_picker(flags=flags))
+        await self.start_envoy(path, await self.start_picker(flags=flags))
 
     def list_endpoints(self, turn):
         """Half stay and fill their index. Of the rest, one a turn gives way to a new name."""
@@ -101,9 +102,9 @@ async def every(seconds, change):
         change(turn)
 
 
-async def main(seconds=1200):
+async def main(path, seconds):
     async with Soak() as soak:
-        await soak.begin()
+        await soak.begin(path)
         for period, change in (
             (REPLACE_EVERY / LISTED, soak.list_endpoints),
             (RELOAD_EVERY, soak.configure),
@@ -134,4 +135,8 @@ async def main(seconds=1200):
 
 
 if __name__ == "__main__":
-    sys.exit(uvloop.run(main(*map(int, sys.argv[1:]))))
+    parser = argparse.ArgumentParser(prog="python -m bench.soak")
+    parser.add_argument("--full-duplex", action="store_true")
+    parser.add_argument("--seconds", type=int, default=1200)
+    options = parser.parse_args()
+    sys.exit(uvloop.run(main(DUPLEX if options.full_duplex else LEAN, options.seconds)))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +17,7 @@ from epp.core.steps import explain
 
 from . import ext_proc_pb2 as pb
 from . import messages
+from .call import Call, Context
 from .exchange import Exchange, State
 from .options import Options
 
@@ -24,7 +26,6 @@ SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # A request that waits longer than PATIENCE asks Envoy for this long, which our bootstrap allows.
 LONGEST_WAIT = 3600
 PATIENCE = 0.05
-Context = grpc.aio.ServicerContext[pb.ProcessingRequest, pb.ProcessingResponse]
 
 # fmt: off
 _REQUEST_BUCKETS = (.0005, .001, .002, .005, .01, .015, .025, .04, .06, .1, .25, .5, 1, 2.5, 5, 10)
@@ -90,7 +91,11 @@ class ExtProcService:
                 task.cancel()
 
     async def _process(self, _: object, context: Context) -> None:
-        task = asyncio.current_task()
+        call = Call(context)
+        await call.run(self._serve(call))
+
+    async def _serve(self, call: Call) -> None:
+        context, task = call.context, asyncio.current_task()
         assert task is not None
         self.streams[task] = exchange = None
         opened = self.last_opened = self._router.runtime.now()
@@ -99,16 +104,16 @@ class ExtProcService:
             if probe := any(key == headers.PROBE for key, _ in context.invocation_metadata() or ()):
                 staleness = str(self._router.runtime.staleness)
                 await context.send_initial_metadata(((headers.PROBE_STALENESS, staleness),))
-            first = await _read(context)
+            first = await call.read()
             if first is not None:
                 self.streams[task] = exchange = Exchange(first, self._router, self._options, probe)
-                await self._converse(exchange, first, context)
+                await self._converse(exchange, first, call)
         except asyncio.CancelledError:
             if task not in self._dismissed:
-                code = "Canceled"
                 raise
             if exchange and exchange.state is State.RECEIVING:
-                await _write(context, exchange.refuse(shutting_down()))
+                with suppress(grpc.aio.BaseError):
+                    await call.write(exchange.refuse(shutting_down()))
         except grpc.aio.BaseError:
             code = "Canceled"  # Envoy went away while we were writing
         except Exception as error:
@@ -121,11 +126,11 @@ class ExtProcService:
                 exchange.close()
             del self.streams[task]
             self._dismissed.discard(task)
-            self._closed.labels(code).add()
+            self._closed.labels("Canceled" if call.cancelled else code).add()
             self._stream_time.observe(self._router.runtime.now() - opened)
 
     async def _converse(
-        self, exchange: Exchange, message: pb.ProcessingRequest | None, context: Context
+        self, exchange: Exchange, message: pb.ProcessingRequest | None, call: Call
     ) -> None:
         busy = 0.0
         try:
@@ -136,21 +141,21 @@ class ExtProcService:
                     busy += perf_counter() - started
                 message = None  # a body must not stay in memory for as long as the response
                 exchange.replying = True
-                await _write(context, replies)
+                await call.write(replies)
                 exchange.replying = False
                 next_read = None
                 if exchange.state is State.ROUTING:
-                    next_read = await self._route(exchange, context)
+                    next_read = await self._route(exchange, call)
                 # A probe ends its own stream: its client would lose a refusal to our reset.
                 if exchange.state is State.REFUSED and not exchange.flight.decision.probe:
                     return
-                message = await (next_read or _read(context))
+                message = await (next_read or call.read())
         finally:
             if busy:
                 self._response_time.observe(busy)
 
     async def _route(
-        self, exchange: Exchange, context: Context
+        self, exchange: Exchange, call: Call
     ) -> asyncio.Task[pb.ProcessingRequest | None] | None:
         """Route and reply. Returns the read that is under way, if it had to start one."""
         started = perf_counter()
@@ -158,8 +163,8 @@ class ExtProcService:
         try:
             if exchange.flight.pipeline.awaits:
                 # Only a read tells us that the client left, or that Envoy gave up on us.
-                reading = asyncio.create_task(_read(context))
-                if not await _route_unless_interrupted(exchange, context, reading):
+                reading = asyncio.create_task(call.read())
+                if not await _route_unless_interrupted(exchange, call, reading):
                     return reading
             else:
                 await exchange.flight.route()
@@ -169,35 +174,22 @@ class ExtProcService:
             error.__traceback__ = error.__context__ = None  # or a cycle holds on to the body
         if not exchange.flight.decision.probe:
             self._request_time.observe(perf_counter() - started)
-        await _write(context, replies)
+        await call.write(replies)
         return reading
 
 
 async def _route_unless_interrupted(
-    exchange: Exchange, context: Context, reading: asyncio.Task[pb.ProcessingRequest | None]
+    exchange: Exchange, call: Call, reading: asyncio.Task[pb.ProcessingRequest | None]
 ) -> bool:
     routing = asyncio.create_task(exchange.flight.route())
     try:
         await asyncio.wait([routing], timeout=PATIENCE)
         if not routing.done():
             if not exchange.full_duplex:
-                await context.write(messages.longer_timeout(LONGEST_WAIT))
+                await call.write([messages.longer_timeout(LONGEST_WAIT)])
             await asyncio.wait([routing, reading], return_when=asyncio.FIRST_COMPLETED)
         if routing.done():
             routing.result()
         return routing.done()
     finally:
         routing.cancel()
-
-
-async def _read(context: Context) -> pb.ProcessingRequest | None:
-    try:
-        message = await context.read()
-    except grpc.aio.BaseError:
-        return None
-    return message if isinstance(message, pb.ProcessingRequest) else None
-
-
-async def _write(context: Context, replies: Iterable[pb.ProcessingResponse]) -> None:
-    for reply in replies:
-        await context.write(reply)
