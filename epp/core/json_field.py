@@ -59,8 +59,8 @@ def _values_of(wanted: str, body: bytes, at: int) -> list[tuple[int, int]] | Non
 
 
 def _is_key(body: bytes, start: int, end: int, wanted: str) -> bool:
-    short = end - start <= _LONGEST_ESCAPE * len(wanted) + 2
-    return short and json.loads(body[start:end].decode("latin-1"), strict=False) == wanted
+    fits = len(wanted) <= end - start - 2 <= _LONGEST_ESCAPE * len(wanted)
+    return fits and json.loads(body[start:end].decode("latin-1"), strict=False) == wanted
 
 
 def _may_recur(key: str, body: bytes, at: int) -> bool:
