@@ -11,7 +11,6 @@ import sys
 from collections import Counter
 from itertools import count
 from random import Random
-from statistics import linear_regression
 from time import perf_counter
 
 import aiohttp
@@ -117,14 +116,15 @@ async def main(path, seconds):
             await asyncio.sleep(started + step * seconds / 20 - perf_counter())
             series, files = await soak.series(), len(os.listdir(f"/proc/{pid}/fd"))
             now, memory = perf_counter() - started, megabytes(pid, "VmRSS")
-            samples.append((now, memory))
+            samples.append(memory)
             done = soak.outcomes.total()
             print(f"{now:6.0f}  {done:8}  {memory:6.1f}  {files:10}  {series:6}", flush=True)
         await traffic
         await asyncio.sleep(2)
         left = {name: await soak.total(f"llm_d_epp_{name}") for name in COUNTS}
         reloads = await soak.total("llm_d_epp_config_reloads_total")
-        growth = linear_regression(*zip(*samples[-7:], strict=True)).slope * seconds / 3
+        # By peaks: memory dips whenever the allocator hands back the metrics page's buffers.
+        growth = max(samples[-7:]) - max(samples[-14:-7])
         level = growth < LEVEL * memory
         print(f"responses: {dict(soak.outcomes)}; reloads: {reloads:.0f}")
         print("CPU seconds:", soak.cpu())

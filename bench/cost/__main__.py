@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Everything runs on loopback, for about ten minutes."""
+"""Prints the tables of docs/performance.md. Everything runs on loopback, for twelve minutes."""
 
 import argparse
 import asyncio

@@ -36,10 +36,14 @@ async def test_clients_cannot_grow_the_request_metrics_and_none_is_lost():
 
 
 async def test_a_departed_endpoints_series_go_with_it():
-    rig = Rig("inflight-load-producer")
-    for e in rig.endpoints:
-        (await rig.send(to=e)).finish()
-    rig.set_pool(rig.endpoints[:1])
+    rig = Rig("inflight-load-producer", "least-delay-scorer")
+    flights = [await rig.send(to=e) for e in rig.endpoints * 2]
+    for number, flight in enumerate(flights):
+        if number == 2:  # the last is answered after its endpoint has left
+            rig.set_pool(rig.endpoints[:1])
+        flight.respond({":status": "200", "content-type": "text/event-stream"}, "", observed=True)
+        flight.chunk(b"token")
+        flight.finish(complete=True)
     telemetry = rig.runtime.telemetry
     for sample in telemetry.samplers:
         sample()

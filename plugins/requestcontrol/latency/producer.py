@@ -131,7 +131,8 @@ class PredictedLatencyProducer(Producer):
             seconds = self.host.now() - response.routed_at
             self._model.learn_first_token(job.prefiller, job.work_until_first_token, seconds)
             job.first_token_seconds = seconds
-            self._metrics.pace(response.endpoint, job.decoder.pace)
+            if response.endpoint in self._model.servers:  # or its series would come back for good
+                self._metrics.pace(response.endpoint, job.decoder.pace)
             if self.params.streaming_mode:
                 self._metrics.outcome(request, "ttft", job.ttft, seconds)
 
