@@ -75,14 +75,13 @@ class _Part(Collector):
     """Some series of one metric."""
 
     def __init__(self, metric: Metric, name: str, label_names: Sequence[str], rows: Rows) -> None:
-        counter = metric.kind == "counter"
-        name = name.removesuffix("_total") if counter else name
-        self._family = family = Family(name, metric.help, metric.kind)
+        stem = name.removesuffix("_total") if metric.kind == "counter" else name
+        self._family = family = Family(stem, metric.help, metric.kind)
         bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
         for values, series in rows:
             labels = dict(zip(label_names, values, strict=True))
             if metric.kind != "histogram":
-                family.add_sample(f"{name}_total" if counter else name, labels, series.value)
+                family.add_sample(name, labels, series.value)
                 continue
             for bound, count in zip(bounds, accumulate(series.counts), strict=True):
                 family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)

@@ -52,8 +52,8 @@ class Profile:
         record.scored, record.totals = endpoints, totals
 
         try:
-            picked = checked_endpoints(self.picker.call(request, endpoints, totals))
-            if not picked or not all(e in endpoints for e in picked):
+            picked = narrowed(self.picker.call(request, endpoints, totals), endpoints)
+            if not picked:
                 raise BadResult("it must return one or more of the endpoints it was given")
         except Exception as error:
             raise self.picker.fatal(error) from None

@@ -1,4 +1,4 @@
-"""One gRPC call, ended so that grpcio leaks nothing.
+"""One gRPC call, ended in a way that avoids a leak in grpcio.
 
 Envoy cancels every stream at its end. grpcio then loses about 100 bytes for each operation that
 fails or whose task is cancelled (grpc/grpc#43360): a gigabyte a day, at 100 requests a second.
