@@ -42,6 +42,9 @@ def grpc_server(max_receive: int = 4096, max_send: int = -1) -> grpc.aio.Server:
             ("grpc.so_reuseport", 0),  # or a second picker would share the port unnoticed
             ("grpc.max_receive_message_length", min(max_receive, _C_INT_MAX)),
             ("grpc.max_send_message_length", min(max_send, _C_INT_MAX)),
+            # A fixed window. Left to grow, it buffers tens of MB for each slow reader.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", 1 << 20),
             # The defaults cancel a quarter of a burst of 5,000 new streams.
             ("grpc.server.max_pending_requests", 100_000),
             ("grpc.server.max_pending_requests_hard_limit", 100_000),
