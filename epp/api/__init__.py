@@ -19,7 +19,14 @@ from .data import (
     Tokens,
 )
 from .endpoint import Endpoint, Endpoints, PoolState, Reading
-from .flow import FairnessPolicy, OrderingPolicy, SaturationDetector, UsageLimitPolicy
+from .flow import (
+    FairnessPolicy,
+    Hold,
+    HoldPolicy,
+    OrderingPolicy,
+    SaturationDetector,
+    UsageLimitPolicy,
+)
 from .instruments import Metric
 from .params import Duration, Params
 from .plugin import Host, Plugin
@@ -54,6 +61,8 @@ __all__ = [
     "Extractor",
     "FairnessPolicy",
     "Filter",
+    "Hold",
+    "HoldPolicy",
     "Host",
     "InFlightLoad",
     "Key",

@@ -1,7 +1,8 @@
 """The roles of flow control. A flow is the requests of one fairness id and one priority."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from .endpoint import Endpoints
 from .plugin import Plugin
@@ -56,4 +57,34 @@ class UsageLimitPolicy(Plugin, ABC):
         """The saturation at which this priority waits. `priorities` are all, highest first.
 
         Runs before a request leaves the queue. A failure counts as 1.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """The terms on which one request waits for room. It is never refused for want of that room."""
+
+    seconds: float
+    """How long it may wait. With 0 it goes at once, to an endpoint with room if there is one."""
+    reason: str
+    """What it waits for, in its explanation: "room in a cache for its 78,000 tokens"."""
+    room: Callable[[Endpoints], Endpoints]
+    """Gives those that have room for it now. It is called often, and must change nothing.
+
+    While the request waits, its prompts and shared data are gone, so this keeps the little it needs.
+    """
+
+
+class HoldPolicy(Plugin, ABC):
+    """Keeps requests back until an endpoint has room for them. It needs no feature gate."""
+
+    longest_hold: float = 0.0
+    """No hold lasts more seconds than this. The proxy is asked to wait as long."""
+
+    @abstractmethod
+    def hold(self, request: Request, endpoints: Endpoints) -> Hold | None:
+        """Return its terms, or None to leave the request alone.
+
+        Runs once, after the producers. Held requests go by priority, then by the end of their hold.
+        After a failure, here or in `room`, the request is not held.
         """
