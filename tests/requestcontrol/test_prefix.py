@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from epp.api import Reading
 from tests.support.flights import Rig
-from tests.support.internals import Mirror, growing_chain
+from tests.support.internals import Mirror, Sessions, growing_chain
 from tests.support.plugins import endpoint, entry
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -167,3 +168,98 @@ async def test_an_endpoint_that_comes_back_is_cold():
     pool.set_pool([])
     pool.set_pool(pool.endpoints)
     assert await cached(pool, text("a", 128)) == 0
+
+
+async def answered(pool, prompt, **options):
+    flight = await pool.send(prompt, **options)
+    flight.respond({":status": "200"}, "", observed=False)
+    flight.finish()
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from("ppus"), prompts), max_size=30), st.integers(0, 12))
+def test_pinned_blocks_stay_and_the_rest_fit(history, capacity):
+    mirror, e, running = Mirror(), endpoint(), []
+    mirror.track(e)
+    for action, tokens in history:
+        if action == "p":
+            running.append((tokens, mirror.pin(e, [chain(tokens)], 1, capacity)))
+        elif action == "s":
+            mirror.store(e, chain(tokens), capacity)
+        elif running:
+            mirror.unpin(running.pop(len(tokens) % len(running))[1], capacity)
+        pinned = {p for used, _ in running for p in prefixes(used)}
+        size = sum(2 - len(p) % 2 for p in pinned)
+        assert mirror.running(e) == (len(running), size + len(running))
+        assert len(mirror.holders) <= len(pinned) + max(0, capacity - size)
+        for used, _ in running:
+            assert mirror.holders.match(chain(used)).get(e, 0) == len(used)
+
+
+@pytest.mark.parametrize("status", [None, "200", "503"])
+async def test_a_running_request_keeps_its_blocks_until_it_ends_in_any_way(status):
+    pool = rig([endpoint(block_size=16, block_count=16)])
+    running = await pool.send(text("a", 128))
+    for letter in "bcd":
+        await cached(pool, text(letter, 128))
+    assert await cached(pool, text("a", 128)) == 1
+    if status:
+        running.respond({":status": status}, "", observed=False)
+    running.finish()
+    for letter in "bc":
+        await cached(pool, text(letter, 128))
+    assert await cached(pool, text("a", 128)) == 0
+
+
+async def test_a_pin_does_not_outlive_its_endpoint():
+    pool = rig([endpoint(block_size=16, block_count=16)])
+    before = await pool.send(text("a", 128))
+    pool.set_pool([])
+    pool.set_pool(pool.endpoints)
+    after = await pool.send(text("a", 128))
+    assert max(after.decision.primary.totals) == 0
+    before.finish()
+    for letter in "bcd":
+        await cached(pool, text(letter, 128))
+    assert await cached(pool, text("a", 128)) == 1
+    assert not pool.counts("plugin_errors_total")
+
+
+@pytest.mark.parametrize(
+    ("stated", "gauges", "parameters", "size"),
+    [
+        (20_000, {}, {}, 40_000),
+        (80_000, {}, {}, 40_000),
+        (80_000, {"running": 2}, {}, 80_000),
+        (80_000, {"waiting": 1}, {}, 80_000),
+        (80_000, {"kv_usage": None}, {}, 80_000),
+        (80_000, {}, {"autoTune": False, "lruCapacityPerServer": 1000}, 64_000),
+    ],
+)
+async def test_a_caches_size_is_learned_from_a_gauge_of_our_own_requests(
+    stated, gauges, parameters, size
+):
+    pool = rig(**parameters)
+    (e,) = pool.endpoints
+    half_full = {"waiting": 0, "running": 1, "kv_usage": 0.5, **gauges}
+    pool.runtime.pool.report(e, Reading(**half_full, block_size=16, block_count=stated // 16))
+    for _ in range(30):
+        await answered(pool, text("a", 19_488))
+    producer = pool.runner.pipeline.plugins["approx-prefix-cache-producer"]
+    assert producer.capacity(e).tokens == pytest.approx(size, rel=0.02)
+
+
+def test_a_session_is_known_by_a_prompt_that_extends_its_last():
+    sessions, e = Sessions(limit=2), endpoint()
+    first = [1] * 9
+    sessions.record(chain(first), e, 5.0, None)
+    turn = sessions.previous(chain(first + [2] * 6))
+    assert (turn.endpoint, turn.tokens, turn.ended_at) == (e, 8, 5.0)
+    assert sessions.previous(chain(first + [2] * 20)) is None
+    assert sessions.previous(chain([1] * 7 + [2] * 3)) is None
+    sessions.record(chain(first + [2] * 6), e, 6.0, turn)
+    assert sessions.previous(chain([*first, 3])) is None
+    assert sessions.previous(chain(first + [2] * 8)).ended_at == 6.0
+    for other in (3, 4):
+        sessions.record(chain([other] * 9), e, 7.0, None)
+    assert sessions.previous(chain(first + [2] * 8)) is None

@@ -108,6 +108,7 @@ from epp_plugins.requestcontrol.prefix.precise.intake import Intake
 from epp_plugins.requestcontrol.prefix.precise.metrics import IndexMetrics
 from epp_plugins.requestcontrol.prefix.precise.params import PodDiscovery
 from epp_plugins.requestcontrol.prefix.precise.sources import Directory, Ports
+from epp_plugins.requestcontrol.prefix.sessions import Sessions
 from epp_plugins.requestcontrol.tokens import engines
 from epp_plugins.requestcontrol.tokens.producer import MAX_MEDIA_TOKENS
 from epp_plugins.requestcontrol.tokens.routes import NoTokens, Question
