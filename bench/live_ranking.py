@@ -13,8 +13,9 @@ from epp.cli.commands.simulate import POLICIES
 from epp.cli.commands.up import UpFlags, running_gateway
 from epp.config.load import load_config_file
 from epp.server import app
-from epp.sim.replay import Scenario, replay
+from epp.sim.replay import replay
 from epp.sim.results import WARM_UP
+from epp.sim.scenario import Scenario
 from epp.sim.server import MODEL_NAME, running_server
 from epp.sim.trace import BLOCK_TOKENS
 from epp.sim.workloads import multi_turn

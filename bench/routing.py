@@ -11,8 +11,9 @@ from statistics import fmean
 from epp.cli.commands.simulate import POLICIES
 from epp.config.load import load_config_file
 from epp.sim.plot import draw
-from epp.sim.replay import Scenario, replay
+from epp.sim.replay import replay
 from epp.sim.results import Result
+from epp.sim.scenario import Scenario
 from epp.sim.search import highest_rate
 from epp.sim.trace import read_trace
 from epp.sim.workloads import WORKLOADS

@@ -1,10 +1,10 @@
 """What a replay measured."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
-from statistics import fmean
+from statistics import fmean, median
 
 from epp.core.metrics.telemetry import Telemetry
 
@@ -12,6 +12,9 @@ from .engine import EngineModel
 
 WARM_UP = 0.1  # of the requests; they are left out of the figures
 SLO_SHARE = 0.9
+
+Progress = Callable[[float], object]
+"""Is told, now and then, what share of a replay is done."""
 
 
 @dataclass(slots=True)
@@ -21,6 +24,8 @@ class Outcome:
     prompt_tokens: int
     output_tokens: int
     arrived: float
+    waited: float = 0.0
+    """In the picker."""
     first_token: float = 0.0
     ended: float = 0.0
     cached_tokens: int = 0
@@ -30,15 +35,35 @@ class Outcome:
     def ttft(self) -> float:
         return self.first_token - self.arrived
 
-    def meets_slo(self, engine: EngineModel) -> bool:
-        size = self.prompt_tokens
-        alone = size * (engine.token_seconds + engine.prefill_context_seconds * size / 2)
-        alone += engine.step_seconds * ceil(size / engine.max_step_tokens)
-        decode = self.ended - self.first_token
-        return (
-            self.ttft <= 0.5 + 2 * alone / engine.speed
-            and decode <= 0.5 + 0.04 * self.output_tokens
-        )
+
+@dataclass(frozen=True)
+class Slo:
+    """The objective that each request meets or misses, in seconds. None takes the built-in one."""
+
+    ttft: float | None = None
+    tpot: float | None = None
+
+    def is_met(self, outcome: Outcome, engine: EngineModel) -> bool:
+        ttft = self.ttft or 0.5 + 2 * _prefill_alone(outcome.prompt_tokens, engine)
+        tokens = outcome.output_tokens
+        decode = self.tpot * (tokens - 1) if self.tpot else 0.5 + 0.04 * tokens
+        return outcome.ttft <= ttft and outcome.ended - outcome.first_token <= decode
+
+
+def _prefill_alone(tokens: int, engine: EngineModel) -> float:
+    seconds = tokens * (engine.token_seconds + engine.prefill_context_seconds * tokens / 2)
+    return (seconds + engine.step_seconds * ceil(tokens / engine.max_step_tokens)) / engine.speed
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What the clients of a replay saw."""
+
+    outcomes: Sequence[Outcome]
+    warm_up: int
+    """How many of the first outcomes are left out of the figures."""
+    rate: float
+    session_seconds: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -49,9 +74,15 @@ class Result:
     """
 
     rate: float
+    """Requests sent a second, or with sessions, turns finished a second."""
     ttft_mean_s: float
+    ttft_median_s: float
     ttft_p99_s: float
+    wait_p99_s: float
+    """The part of the time to the first token that is spent in the picker."""
     tpot_mean_s: float
+    session_mean_s: float | None
+    session_p99_s: float | None
     hit_rate: float
     slo_attainment: float
     refused: int
@@ -66,29 +97,36 @@ class NothingServed(Exception):
     """Every request was refused. The text gives the commonest reason."""
 
 
-def summarise(
-    outcomes: Sequence[Outcome], engine: EngineModel, rate: float, telemetry: Telemetry
-) -> Result:
-    counted = outcomes[int(len(outcomes) * WARM_UP) :]
+def summarise(measured: Measured, engine: EngineModel, slo: Slo, telemetry: Telemetry) -> Result:
+    outcomes, sessions = measured.outcomes, measured.session_seconds
+    counted = outcomes[measured.warm_up :]
     served = [o for o in counted if not o.refusal]
     if not served:
         raise NothingServed(Counter(o.refusal for o in counted).most_common(1)[0][0])
-    ttfts = sorted(o.ttft for o in served)
+    ttfts = [o.ttft for o in served]
     gaps = [
         (o.ended - o.first_token) / (o.output_tokens - 1) for o in served if o.output_tokens > 1
     ]
     return Result(
-        rate=rate,
+        rate=measured.rate,
         ttft_mean_s=fmean(ttfts),
-        ttft_p99_s=ttfts[ceil(0.99 * len(ttfts)) - 1],
+        ttft_median_s=median(ttfts),
+        ttft_p99_s=_p99(ttfts),
+        wait_p99_s=_p99([o.waited for o in served]),
         tpot_mean_s=fmean(gaps or [0]),
+        session_mean_s=fmean(sessions) if sessions else None,
+        session_p99_s=_p99(sessions) if sessions else None,
         hit_rate=sum(o.cached_tokens for o in served) / sum(o.prompt_tokens for o in served),
-        slo_attainment=sum(o.meets_slo(engine) for o in served) / len(counted),
+        slo_attainment=sum(slo.is_met(o, engine) for o in served) / len(counted),
         refused=len(counted) - len(served),
         prediction_error_s=_prediction_error(telemetry),
         running_mean_error_s=_running_mean_error([o for o in outcomes if not o.refusal]),
         plugin_errors=int(sum(series.value for series in telemetry.plugin_errors.series.values())),
     )
+
+
+def _p99(values: Sequence[float]) -> float:
+    return sorted(values)[ceil(0.99 * len(values)) - 1]
 
 
 def _prediction_error(telemetry: Telemetry) -> float | None:

@@ -1,5 +1,6 @@
 """Traces in Mooncake's format: a JSON object a line, with lengths and the ids of prompt blocks."""
 
+import gzip
 import io
 import json
 from collections.abc import Iterator, Sequence
@@ -24,13 +25,16 @@ Length = Annotated[int, Meta(ge=0, le=1 << 24)]
 class TraceRequest(Struct, frozen=True, gc=False):
     """One line of a trace."""
 
-    timestamp: Annotated[float, Meta(ge=0, le=1e16)]
-    """Milliseconds."""
-    input_length: Length
-    output_length: Length
-    hash_ids: tuple[int, ...]
+    timestamp: Annotated[float, Meta(ge=0, le=1e16)] = -1
+    """Milliseconds. The turns of sessions need none."""
+    input_length: Length = 0
+    output_length: Length = 0
+    hash_ids: tuple[int, ...] = ()
     """For each block of 512 tokens, an id that stands for it and all before it."""
     version: int = 1
+    session_id: str | int | None = None
+    delay: Annotated[float, Meta(ge=0, le=1e16)] = 0
+    """Milliseconds from the end of the session's last answer."""
 
 
 Trace = Sequence[TraceRequest]
@@ -57,12 +61,14 @@ def read_trace(path: Path) -> Trace:
         problems = [Problem(str(path), 0, "", message)]
     if problems:
         raise ConfigError(problems)
+    if any(request.timestamp < 0 for request in requests):
+        return requests
     return sorted(requests, key=attrgetter("timestamp"))
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
         while line := text.readline(MAX_LINE_CHARACTERS):
             yield line
 
@@ -71,6 +77,8 @@ def _parse(line: str) -> TraceRequest:
     if len(line) == MAX_LINE_CHARACTERS:
         raise ValueError(f"the line has over {MAX_LINE_CHARACTERS} characters")
     request = _DECODER.decode(line)
+    if request.timestamp < 0 and request.session_id is None:
+        raise ValueError("the line needs a timestamp or a session_id")
     if request.version != 1:
         raise ValueError(f"this release reads version 1, not {request.version}")
     blocks = -(-request.input_length // BLOCK_TOKENS)

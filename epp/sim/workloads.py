@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, count, islice
-from math import log
+from math import ceil, log
 from operator import attrgetter
 from random import Random
 
@@ -16,8 +16,11 @@ class _TraceMaker:
         self.random = Random(seed)
         self._ids = count()
 
+    def lognormal(self, median: float, sigma: float) -> float:
+        return self.random.lognormvariate(log(median), sigma)
+
     def length(self, median: int) -> int:
-        return max(1, min(8 * median, round(self.random.lognormvariate(log(median), 0.7))))
+        return max(1, min(8 * median, round(self.lognormal(median, 0.7))))
 
     def extend(self, blocks: list[int], tokens: int) -> list[int]:
         return [*blocks, *islice(self._ids, tokens // BLOCK_TOKENS - len(blocks))]
@@ -64,6 +67,26 @@ def no_sharing(requests: int, seed: int) -> Trace:
     for at in make.arrivals(requests):
         size = make.length(3000)
         trace.append(_request(at, size, make.length(200), make.extend([], size)))
+    return trace
+
+
+def agents(sessions: int, seed: int) -> Trace:
+    """Coding agents: 20 to 70 turns under shared tool definitions, each adding a tool's result.
+
+    It has no times, and is played with a number of sessions.
+    """
+    make, trace = _TraceMaker(seed), []
+    tools = make.extend([], 8192)
+    for session in range(sessions):
+        size, blocks = 8192 + ceil(make.lognormal(3000, 0.8)), tools
+        for _ in range(make.random.randint(20, 70)):
+            blocks, output = make.extend(blocks, size), ceil(make.lognormal(220, 0.9))
+            pause = min(30, max(0.5, make.lognormal(2, 1.2)))
+            turn = TraceRequest(-1, size, output, tuple(blocks), 1, session, pause * 1000)
+            trace.append(turn)
+            size += output + ceil(make.lognormal(600, 1.2))
+            if size > 100_000:
+                break
     return trace
 
 

@@ -86,7 +86,8 @@ from epp.server.effective import effective_yaml, public_yaml
 from epp.server.reload import Reloader
 from epp.sim.clock import run_in_virtual_time
 from epp.sim.engine import Engine, EngineModel, Job
-from epp.sim.replay import Scenario, replay
+from epp.sim.replay import replay
+from epp.sim.scenario import Scenario
 from epp.sim.search import highest_rate
 from epp.sim.server import MODEL_NAME, running_server
 from epp.sim.trace import TraceRequest, arrival_times, read_trace

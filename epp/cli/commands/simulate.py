@@ -21,6 +21,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from epp import sim
+from epp.api import Duration
 from epp.base.usage import UsageError
 from epp.config.load import DEFAULT_FILE, LoadedConfig, load_config_file
 from epp.core.loading.builder import build_pipeline
@@ -28,11 +29,12 @@ from epp.core.runtime import Runtime
 from epp.files.validation import suggest
 from epp.sim.clock import Stalled
 from epp.sim.engine import EngineModel
-from epp.sim.replay import Scenario, replay
+from epp.sim.replay import replay
 from epp.sim.results import NothingServed, Result
+from epp.sim.scenario import Scenario
 from epp.sim.search import highest_rate
 from epp.sim.trace import read_trace
-from epp.sim.workloads import WORKLOADS
+from epp.sim.workloads import WORKLOADS, agents
 
 from ..flags import Flags
 
@@ -52,12 +54,16 @@ class SimulateFlags(Flags):
     least-request or round-robin. Without it, all of those."""
     trace: Path | None = None
     """JSON Lines in Mooncake's format, such as `epp --record-trace` writes."""
-    workload: Literal["multi-turn", "shared-prefix", "no-sharing"] = "multi-turn"
+    workload: Literal["multi-turn", "agents", "shared-prefix", "no-sharing"] = "multi-turn"
     """A made-up trace, in place of --trace."""
     requests: int = Field(default=4000, ge=10, le=1_000_000)
     """The length of a made-up trace."""
     rate: float | None = Field(default=None, ge=1e-3, le=1e6)
     """Requests a second, for the pool. The default is a trace's own, or 4 for each replica."""
+    sessions: int | None = Field(default=None, ge=1, le=10_000)
+    """Keep so many sessions running, each turn after the last answer and its pause."""
+    max_pause: Duration | None = None
+    """Cut longer pauses between a session's turns to this."""
     find_rate: bool = False
     """Search for each policy's highest rate at which 90% of requests meet the SLO."""
     seed: NonNegativeInt = 0
@@ -100,6 +106,10 @@ class SimulateFlags(Flags):
             raise ValueError(
                 "--workload and --requests make up a trace; leave them out with --trace"
             )
+        if self.sessions and (self.rate or self.find_rate):
+            raise ValueError("--sessions sets the load; leave out --rate and --find-rate")
+        if self.max_pause is not None and not self.sessions:
+            raise ValueError("--max-pause needs --sessions")
         if "response_sample_rate" in self.model_fields_set and not self.lean:
             raise ValueError("--response-sample-rate needs --lean")
         if self.plot and self.plot.suffix not in (".png", ".svg"):
@@ -153,9 +163,13 @@ def _policy(name: str, errors: Console) -> LoadedConfig:
 def _scenario(flags: SimulateFlags) -> Scenario:
     if flags.trace:
         trace, rate = read_trace(flags.trace), flags.rate
+    elif flags.workload == "agents":
+        trace, rate = agents(300, flags.seed), None
     else:
         trace = WORKLOADS[flags.workload](flags.requests, flags.seed)
         rate = flags.rate or WORKLOAD_RATE * flags.replicas
+    if not flags.sessions and any(request.timestamp < 0 for request in trace):
+        raise UsageError("this trace has sessions, and no times; add --sessions 64, for example")
     constants = {f.name for f in fields(EngineModel)} & SimulateFlags.model_fields.keys()
     return Scenario(
         trace,
@@ -166,13 +180,15 @@ def _scenario(flags: SimulateFlags) -> Scenario:
         EngineModel(**{name: getattr(flags, name) for name in constants}),
         flags.seed,
         flags.response_sample_rate if flags.lean else 1,
+        sessions=flags.sessions,
+        max_pause=flags.max_pause,
     )
 
 
 def _run(
     name: str, config: LoadedConfig, scenario: Scenario, flags: SimulateFlags, progress: Progress
 ) -> Result:
-    bar = progress.add_task(Path(name).name.replace("[", "\\["), total=len(scenario.trace))
+    bar = progress.add_task(Path(name).name.replace("[", "\\["), total=1)
 
     def at(rate: float | None) -> Result:
         return replay(
@@ -187,7 +203,7 @@ def _run(
         raise UsageError(
             f"{name} has a plugin that waits for I/O, which is not simulated"
         ) from None
-    progress.update(bar, completed=len(scenario.trace))
+    progress.update(bar, completed=1)
     return result
 
 
