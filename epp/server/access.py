@@ -16,19 +16,24 @@ from .static_endpoints import Addresses, tls_names
 _MAX_KEY_LENGTH = 8192
 
 
-class AccessFlags(BaseModel):
-    """The servers and how to reach them, which the picker and its Envoy both need to know."""
+class CredentialFlags(BaseModel):
+    """What it takes to call a model server that has TLS or an API key."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
 
-    endpoints: Addresses = Field(default_factory=list)
-    """Model servers as [https://]HOST:PORT,... A DNS name stands for all its addresses."""
     server_ca_file: Path | None = None
     """A PEM file of the authorities that sign https:// endpoints, in place of the system's."""
     server_api_key_file: Path | None = None
     """A file with the servers' API key. Envoy adds it to every request, whoever sent that."""
     server_api_key_env: str = ""
     """The name of an environment variable with that key."""
+
+
+class AccessFlags(CredentialFlags):
+    """The servers and how to reach them, which the picker and its Envoy both need to know."""
+
+    endpoints: Addresses = Field(default_factory=list)
+    """Model servers as [https://]HOST:PORT,... A DNS name stands for all its addresses."""
 
 
 class ServerAccess:

@@ -34,10 +34,16 @@ class EngineModel:
     blocks: int = 880
     speed: float = 1.0
     """0.5 makes every step take twice as long."""
+    decode_request_seconds: float = 0.0
+    """For each request that decodes in a step, beyond its token: what batching does not save."""
 
     @property
     def max_tokens(self) -> int:
         return self.blocks * self.block_tokens
+
+    def prefill_seconds(self, done: int, chunk: int) -> float:
+        """What a prompt's next `chunk` tokens add to a step, at full speed."""
+        return chunk * (self.token_seconds + self.prefill_context_seconds * (done + chunk / 2))
 
 
 @dataclass(eq=False, slots=True)
@@ -133,10 +139,7 @@ class Engine:
         while budget > 0 and (job := job or self._admit()):
             now = max(now, job.arrived_at)  # A real loop runs timers late.
             chunk = min(budget, job.prompt_tokens - job._prefilled)
-            context = job._prefilled + chunk / 2
-            prefill_seconds += chunk * (
-                model.token_seconds + model.prefill_context_seconds * context
-            )
+            prefill_seconds += model.prefill_seconds(job._prefilled, chunk)
             budget -= chunk
             job._prefilled += chunk
             filled = job.blocks[job._filled_blocks : job._prefilled // model.block_tokens]
@@ -174,7 +177,7 @@ class Engine:
         """How long the next steps take, given that each one lengthens every context."""
         model, batch = self.model, len(self._decoding)
         mean_context = self._decode_context + batch * (steps - 1) / 2
-        step = model.step_seconds + model.token_seconds * batch
+        step = model.step_seconds + (model.token_seconds + model.decode_request_seconds) * batch
         return steps * (step + model.decode_context_seconds * mean_context) / model.speed
 
     def _plan(self, start: float, steps: int, prefill_seconds: float = 0.0) -> None:

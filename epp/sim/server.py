@@ -88,6 +88,7 @@ class ModelServer:
             ("num_requests_running", "gauge", labels, gauges.running),
             ("num_requests_waiting", "gauge", labels, gauges.waiting),
             ("kv_cache_usage_perc", "gauge", labels, gauges.kv_usage),
+            ("prompt_tokens_total", "counter", labels, gauges.prompt_tokens),
             ("prefix_cache_queries_total", "counter", labels, gauges.prompt_tokens),
             ("prefix_cache_hits_total", "counter", labels, gauges.cached_tokens),
             ("cache_config_info", "gauge", cache, 1),

@@ -84,12 +84,17 @@ from epp.server.app import running
 from epp.server.certificates import metrics_certificate
 from epp.server.effective import effective_yaml, public_yaml
 from epp.server.reload import Reloader
+from epp.sim.calibration.fit import fit, held_out_errors
+from epp.sim.calibration.gauges import read_gauges
+from epp.sim.calibration.plan import Limits, Refused, measure
+from epp.sim.calibration.timings import send_to_engine
 from epp.sim.clock import run_in_virtual_time
 from epp.sim.engine import Engine, EngineModel, Job
+from epp.sim.engine_file import read_engine_file
 from epp.sim.replay import replay
 from epp.sim.scenario import Scenario
 from epp.sim.search import highest_rate
-from epp.sim.server import MODEL_NAME, running_server
+from epp.sim.server import MODEL_NAME, ModelServer, running_server
 from epp.sim.trace import TraceRequest, arrival_times, read_trace
 from epp.sim.traffic import Tally, chat_traffic
 from epp.sim.workloads import WORKLOADS

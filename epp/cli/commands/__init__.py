@@ -7,6 +7,7 @@ from ..flags import Flags
 
 COMMANDS = {
     "serve": "ServeFlags",
+    "calibrate": "CalibrateFlags",
     "check": "CheckFlags",
     "demo": "DemoFlags",
     "drain": "DrainFlags",

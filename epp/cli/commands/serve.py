@@ -23,6 +23,7 @@ class ServeFlags(Settings, Flags):
       epp probe          ask a running picker where a request would go
       epp drain          send an endpoint nothing new, and wait until it is empty
       epp simulate       compare policies on a trace
+      epp calibrate      time a model server, for the simulator
       epp plugins        list the plugins, or show one's parameters
       epp check          check configs offline, or print them in today's spelling
       epp schema         print a JSON Schema of the config

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -29,6 +30,7 @@ from epp.core.runtime import Runtime
 from epp.files.validation import suggest
 from epp.sim.clock import Stalled
 from epp.sim.engine import EngineModel
+from epp.sim.engine_file import read_engine_file
 from epp.sim.replay import replay
 from epp.sim.results import NothingServed, Result
 from epp.sim.scenario import Scenario
@@ -83,6 +85,8 @@ class SimulateFlags(Flags):
     plot: Path | None = None
     """Also draw the results to this .png or .svg file. It needs the `plot` extra."""
 
+    engine: Path | None = None
+    """The engine's constants, as epp calibrate wrote them. The flags below win over the file."""
     step_seconds: PositiveFloat = _ENGINE.step_seconds
     """The engine's time for an empty step."""
     token_seconds: NonNegativeFloat = _ENGINE.token_seconds
@@ -160,6 +164,21 @@ def _policy(name: str, errors: Console) -> LoadedConfig:
     return loaded
 
 
+def _engine(flags: SimulateFlags) -> EngineModel:
+    given = {f.name for f in fields(EngineModel)} & flags.model_fields_set
+    model = _ENGINE
+    if flags.engine:
+        calibrated = read_engine_file(flags.engine)
+        model = calibrated.model()
+        if calibrated.cache_tokens is None and "blocks" not in given:
+            print(
+                f"warning: {flags.engine} does not know the cache's size, so {model.max_tokens} "
+                "tokens are assumed; set cacheTokens there, or give --blocks",
+                file=sys.stderr,
+            )
+    return replace(model, **{name: getattr(flags, name) for name in given})
+
+
 def _scenario(flags: SimulateFlags) -> Scenario:
     if flags.trace:
         trace, rate = read_trace(flags.trace), flags.rate
@@ -170,14 +189,13 @@ def _scenario(flags: SimulateFlags) -> Scenario:
         rate = flags.rate or WORKLOAD_RATE * flags.replicas
     if not flags.sessions and any(request.timestamp < 0 for request in trace):
         raise UsageError("this trace has sessions, and no times; add --sessions 64, for example")
-    constants = {f.name for f in fields(EngineModel)} & SimulateFlags.model_fields.keys()
     return Scenario(
         trace,
         rate,
         flags.replicas,
         flags.slow_replicas,
         flags.slow_speed,
-        EngineModel(**{name: getattr(flags, name) for name in constants}),
+        _engine(flags),
         flags.seed,
         flags.response_sample_rate if flags.lean else 1,
         sessions=flags.sessions,

@@ -1,0 +1,1 @@
+"""Measuring a real model server, and fitting the engine model to it."""
