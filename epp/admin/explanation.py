@@ -27,6 +27,7 @@ def brief(decision: Decision, now: float) -> Json:
         "target_model": d.target_model,
         "priority": d.priority,
         "wait_s": d.waited,
+        "held_for": d.held_for or None,
         "pick": d.endpoint and d.endpoint.address,
         "runner_up": runner_up and runner_up.address,
         "destination": d.destination,
@@ -41,7 +42,7 @@ def brief(decision: Decision, now: float) -> Json:
         "first_token_s": d.first_token_at and d.first_token_at - d.arrived,
         "duration_s": d.ended_at and d.ended_at - d.arrived,
         "usage": d.usage and asdict(d.usage),
-        "summary": _summary(d, runner_up),
+        "summary": _summary(d, runner_up) + _hold(d),
     }
 
 
@@ -130,6 +131,8 @@ def _runner_up(d: Decision) -> Endpoint | None:
 
 def _summary(d: Decision, runner_up: Endpoint | None) -> str:
     waited = f" after {d.waited:.2f} s in the queue" if d.waited >= 0.005 else ""
+    if d.held_for:
+        waited = f" after {d.waited:.2f} s held"
     if d.refusal and not d.refused:
         return "Answered by the picker itself."
     if d.refusal:
@@ -144,6 +147,11 @@ def _summary(d: Decision, runner_up: Endpoint | None) -> str:
     if d.served and d.served != d.destination.split(",")[0]:
         sentence += f"; Envoy failed over to {d.served}"
     return f"{sentence}."
+
+
+def _hold(d: Decision) -> str:
+    end = ", until its hold ended without any" if d.hold_ran_out else ""
+    return f" It waited for {d.held_for}{end}." if d.held_for else ""
 
 
 def _why(d: Decision, runner_up: Endpoint | None) -> str:

@@ -126,10 +126,19 @@ class Status:
         return {
             "enabled": queue.policy.queues,
             "saturation": _finite(queue.saturation()["effective"]),
-            "bands": [
-                {"priority": p, "requests": b.count, "bytes": b.bytes, "flows": len(b.flows)}
-                for p, b in sorted(queue.bands.items(), reverse=True)
-            ],
+            "bands": [self._band(priority) for priority in sorted(queue.bands, reverse=True)],
+        }
+
+    def _band(self, priority: int) -> Json:
+        bands = self._runner.queue.bands
+        (count, size), (held, _) = bands.size(priority), bands.size(priority, held=True)
+        flows = len({flow for lane in bands[priority].values() for flow in lane.flows})
+        return {
+            "priority": priority,
+            "requests": count,
+            "held": held,
+            "bytes": size,
+            "flows": flows,
         }
 
     def _config(self) -> Json:

@@ -19,8 +19,9 @@ class SaturationDetector(Plugin, ABC):
     def saturation(self, endpoints: Endpoints, released: Sequence[Request]) -> float:
         """1 or more is full. There is at least one endpoint.
 
-        `released` have left the queue and do not show in the endpoints' load yet. Count them, or
-        one free slot lets the whole queue go.
+        They are a request's candidates of one role. `released` have left the queue for them, and
+        do not show in their load yet. Count them, or one free slot lets the whole queue go. If the
+        detector is a `Filter` too, a queued request goes only to an endpoint that it keeps.
 
         Runs before a request leaves the queue or, with no queue, before one of negative priority is
         routed; and for the metrics and the status page. A failure counts as 0, so traffic flows.
@@ -71,7 +72,7 @@ class Hold:
     room: Callable[[Endpoints], Endpoints]
     """Gives those that have room for it now. It is called often, and must change nothing.
 
-    While the request waits, its prompts and shared data are gone, so this keeps the little it needs.
+    While the request waits, its prompts and shared data are gone, so this keeps what it needs.
     """
 
 

@@ -60,8 +60,9 @@ class Producer(Plugin, ABC):
     def produce(self, request: Request, endpoints: Endpoints) -> Awaitable[None] | None:
         """Write the data to its slot. It may be `async`.
 
-        Runs after `screen` and before `admit`, and after the producers that it reads. A failure or
-        a timeout is skipped, so readers may find the slot empty.
+        Runs after `screen` and before `admit`, and after the producers that it reads. Unless it
+        awaited, it runs again for a request that then waited for room. A failure or a timeout is
+        skipped, so readers may find the slot empty.
         """
 
 
@@ -113,8 +114,9 @@ class ProfileHandler(Plugin, ABC):
     def route(self, request: Request, run: Callable[[str], Endpoints]) -> Endpoints:
         """Return the destination. `run(profile)` gives its picks, or raises `Rejected`.
 
-        Runs once for a request, after `admit`. A `Rejected` that it lets out refuses the request.
-        Any other failure gives 500.
+        Runs after `admit`. A `Rejected` that it lets out refuses the request, and a failure of its
+        own gives 500. Let any other exception of `run` pass: the request then waits for room, and
+        this runs again.
         """
 
 

@@ -22,7 +22,9 @@ class PipelineRunner:
         self.runtime = runtime
         self.pipeline = pipeline
         metrics = FlowMetrics(runtime.telemetry, runtime.pool_name)
-        self.queue = Queue(pipeline.flow, runtime.pool, runtime.now, metrics)
+        self.queue = Queue(
+            pipeline.flow, runtime.pool, runtime.now, metrics, runtime.max_held_bytes
+        )
 
     def start(self) -> None:
         """Have the queue and the plugins follow the pool, and start the plugins' own work."""

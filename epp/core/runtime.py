@@ -26,6 +26,8 @@ class Runtime:
     kept: dict[tuple[str, str, int], Any] = field(default_factory=dict)
     """What plugins keep, by their name and type and the order they asked in."""
     namespace: str = "default"
+    max_held_bytes: int = 1 << 29
+    """Of the bodies that a hold policy keeps waiting."""
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)

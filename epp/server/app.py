@@ -100,6 +100,7 @@ class App:
             settings.pool_label,
             namespace=settings.pool_namespace,
             staleness=settings.metrics_staleness_threshold,
+            max_held_bytes=settings.max_buffered_size // 2,  # or holding would get others refused
         )
         self.pool = self.runtime.pool
         self.access = ServerAccess(settings)
@@ -265,6 +266,7 @@ class App:
     async def drain(self) -> None:
         """Fail readiness, go on serving for a while, then wait for the streams that need us."""
         self._taking_requests = False
+        self.runner.queue.stop_holding()
         service, now = self._service, self.runtime.now
         self._leaving_at = started = now()
         if self._election:

@@ -31,7 +31,7 @@ class ConcurrencyDetector(api.SaturationDetector, api.Filter):
         self._load = self.host.reads(api.IN_FLIGHT_LOAD, self.params.in_flight_load_producer_name)
         self._by_requests = self.params.concurrency_mode != "tokens"
         self._by_tokens = self.params.concurrency_mode != "requests"
-        # Saturation is asked for between requests, so hold on to the producer's live counts.
+        # Room is asked for before the producers run, so hold on to the producer's live counts.
         self._live = self.host.keep(list[Mapping[api.Endpoint, int]])
 
     def admit(self, request: api.Request, endpoints: api.Endpoints) -> None:
@@ -57,7 +57,7 @@ class ConcurrencyDetector(api.SaturationDetector, api.Filter):
         if self._by_requests:
             limit = int(params.max_concurrency * (1 + params.headroom))
             endpoints = [e for e in endpoints if e.in_flight < limit]
-        if self._by_tokens and (load := self._load.get(request)):
+        if self._by_tokens and self._live:
             limit = int(params.max_token_concurrency * (1 + params.headroom))
-            endpoints = [e for e in endpoints if load.tokens.get(e, 0) < limit]
+            endpoints = [e for e in endpoints if self._live[0].get(e, 0) < limit]
         return endpoints

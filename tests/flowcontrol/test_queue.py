@@ -1,76 +1,16 @@
 """Flow control on a clock that jumps."""
 
 import asyncio
-import functools
-import json
 from collections import Counter
-from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.api import ConfigError, PoolState, Reading, Rejected, Request, RewriteRule
-from tests.support.internals import Flight, Runtime, run_in_virtual_time
-from tests.support.plugins import endpoint, entry, make, pipeline, request, started_runner
-
-OBJECTIVES = {"high": 10, "low": -1}
-ROLE = "llm-d.ai/role"
-
-
-def virtual(test):
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        run_in_virtual_time(test(*args, **kwargs))
-
-    return run
-
-
-class Gate:
-    """A runner whose pool has room for `slots` requests on each endpoint."""
-
-    def __init__(self, *plugins, slots=1, gates=("flowControl",), detector=None, **flow):
-        self.runtime = Runtime(now=asyncio.get_running_loop().time, random=Random(1))
-        self.set_pool([endpoint()])
-        detector = detector or entry("concurrency-detector", maxConcurrency=slots)
-        flow["saturationDetector"] = {"pluginRef": detector["name"]}
-        built = pipeline(
-            detector,
-            *plugins,
-            "max-score-picker",  # the default policy would count a cached prompt as fewer tokens
-            runtime=self.runtime,
-            featureGates=gates,
-            flowControl=flow,
-            schedulingProfiles=[{"name": "default"}],
-        )
-        self.runner = started_runner(self.runtime, built)
-        self.running, self.order, self.refused = [], [], {}
-
-    def set_pool(self, endpoints, **more):
-        self.runtime.pool.update(PoolState(endpoints, OBJECTIVES, **more))
-
-    async def send(self, name, objective="", flow="", text="", model="m", **headers):
-        headers["x-llm-d-inference-objective"] = objective
-        headers["x-llm-d-inference-fairness-id"] = flow
-        body = json.dumps({"model": model, "prompt": text}).encode()
-        made = Request(headers, body, path="/v1/completions", arrived=self.runtime.now())
-        task = asyncio.create_task(self._fly(name, Flight(self.runner, made)))
-        await asyncio.sleep(0.001)
-        return task
-
-    async def _fly(self, name, flight):
-        try:
-            await flight.route()
-        except Rejected as error:
-            self.refused[name] = (error.status, error.reason)
-        else:
-            self.running.append(flight)
-            self.order.append(name)
-
-    async def finish(self, times=1):
-        for _ in range(times):
-            self.running.pop(0).finish()
-            await asyncio.sleep(0.001)
+from epp.api import ConfigError, Reading, RewriteRule
+from tests.support.gate import ROLE, Gate, virtual
+from tests.support.internals import run_in_virtual_time
+from tests.support.plugins import endpoint, entry, make, pipeline, request
 
 
 @virtual
@@ -89,11 +29,11 @@ async def test_a_flood_of_low_priority_does_not_delay_high_priority_past_the_nex
     assert gate.order == [0, 1]
     await gate.finish()
     assert gate.order == [0, 1, "urgent"]
-    assert not any(ticket.request.prompts for ticket in gate.runner.queue.waiting())
+    assert not any(ticket.request.prompts for ticket in gate.runner.queue.bands.tickets())
 
 
 @virtual
-async def test_a_request_holds_its_slot_while_a_producer_awaits(tmp_path, monkeypatch):
+async def test_a_producer_that_awaits_lets_no_extra_request_through(tmp_path, monkeypatch):
     (tmp_path / "dawdler.py").write_text(
         "import asyncio, epp.api\n"
         "class P(epp.api.Producer):\n"
@@ -210,7 +150,7 @@ async def test_without_the_gate_only_sheddable_requests_are_refused():
 
 
 @virtual
-async def test_the_fuller_stage_decides():
+async def test_each_stage_has_its_own_saturation():
     gate = Gate(slots=2)
     roles = {"prefill": 2, "decode": 0, "both": 1, "encode": 9}
     gate.set_pool([endpoint(role, {ROLE: role}, in_flight=n) for role, n in roles.items()])

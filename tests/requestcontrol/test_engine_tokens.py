@@ -1,6 +1,7 @@
 """token-producer asking engines for tokens."""
 
 import asyncio
+import inspect
 import json
 import struct
 from contextlib import AsyncExitStack
@@ -71,8 +72,9 @@ async def fleet():
 
 
 def test_only_asking_an_engine_awaits():
-    assert not pipeline("token-producer", "prefix-cache-scorer").awaits
-    assert pipeline(entry("token-producer", modelName="m"), "prefix-cache-scorer").awaits
+    for parameters, awaits in (({}, False), ({"modelName": "m"}, True)):
+        [step] = pipeline(entry("token-producer", **parameters), "random-picker").producers
+        assert inspect.iscoroutinefunction(step.method) == awaits
 
 
 @pytest.mark.skipif(not CAPTURES.exists(), reason="the captures are not here")

@@ -1,6 +1,6 @@
 """Every internal name that tests use, so that moving a module changes this file alone."""
 
-from epp.admin.explanation import full
+from epp.admin.explanation import brief, full
 from epp.admin.exposition import Exposition
 from epp.admin.history import History
 from epp.admin.loop_lag import LoopLagMonitor

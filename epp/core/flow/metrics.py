@@ -1,10 +1,10 @@
 """Flow control's metrics."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..metrics.names import Labels
 from ..metrics.telemetry import FAST, Telemetry
-from .bands import Band, Ticket
+from .bands import Bands
 from .policy import FlowPolicy
 
 _WAITS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -50,20 +50,18 @@ class FlowMetrics:
         for stage, value in stages.items():
             self._saturation.labels(self._pool, stage).set(value)
 
-    def sample_queue(
-        self, policy: FlowPolicy, bands: Mapping[int, Band], tickets: Iterable[Ticket]
-    ) -> None:
+    def sample_queue(self, policy: FlowPolicy, bands: Bands) -> None:
         for metric in (self._size, self._bytes, *self._use.values()):
             for series in metric.series.values():
                 series.set(0)
-        for ticket in tickets:
+        for ticket in bands.tickets():
             self._size.labels(*ticket.labels, self._pool).add()
             self._bytes.labels(*ticket.labels, self._pool).add(ticket.size)
-        for priority, band in bands.items():
-            limits = policy.band(priority)
+        for priority in bands if policy.queues else ():
+            limits, (count, size) = policy.band(priority), bands.size(priority, held=False)
             for unit, used, own_limit, global_limit in (
-                ("requests", band.count, limits.max_requests, policy.settings.max_requests),
-                ("bytes", band.bytes, limits.max_bytes, policy.settings.max_bytes),
+                ("requests", count, limits.max_requests, policy.settings.max_requests),
+                ("bytes", size, limits.max_bytes, policy.settings.max_bytes),
             ):
                 self._use["", unit].labels(str(priority), self._pool).set(used / own_limit)
                 if global_limit:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from math import inf, isnan
 from typing import Any, cast
 
-from epp.api import Endpoints, Request, SaturationDetector
+from epp.api import Endpoint, Endpoints, Request, SaturationDetector
 from epp.api.endpoint import ROLE_LABEL
 from epp.config.schema import FlowControl
 
 from ..steps import BadResult, Step
+from .bands import Bands, Ticket
+from .holding import Holding
 
 _BOTH = ("prefill-decode", "both", "encode-prefill-decode")
 _STAGES = {"prefill": {"prefill", "encode-prefill", *_BOTH}, "decode": {"", "decode", *_BOTH}}
@@ -46,8 +48,11 @@ class FlowPolicy:
 
     settings: FlowControl
     detector: Step
+    hold: Holding | None
     queues: bool = False
     """Whether the flowControl gate is on. Only then are the fields below set."""
+    detector_filter: Step | None = None
+    """If the detector is a filter too, it says which endpoints are the full ones."""
     usage_limit: Step | None = None
     default_band: BandPolicy | None = None
     negative_band: BandPolicy | None = None
@@ -62,16 +67,51 @@ class FlowPolicy:
         assert unlisted
         return self.listed.get(priority, unlisted)
 
-    def ceiling(self, priority: int, priorities: Sequence[int]) -> float:
+    def has_place(self, ticket: Ticket, bands: Bands) -> bool:
+        """Whether the queue's limits leave a place for it. Held requests have their own."""
+        priority, settings = ticket.request.priority, self.settings
+        limits, (count, size) = self.band(priority), bands.size(priority, held=False)
+        all_count, all_size = bands.size(held=False)
+        return (
+            count < limits.max_requests
+            and size + ticket.size <= limits.max_bytes
+            and all_count < (settings.max_requests or inf)
+            and all_size + ticket.size <= (settings.max_bytes or inf)
+        )
+
+    def with_room(
+        self,
+        request: Request,
+        endpoints: Endpoints,
+        priorities: Sequence[int],
+        released: Sequence[Request],
+    ) -> Endpoints:
+        """The endpoints that are not full, of each role that is under the request's ceiling."""
         assert self.usage_limit
-        return _number(self.usage_limit, 1, priority, priorities)
+        ceiling = _number(self.usage_limit, 1, request.priority, priorities)
+        by_role: dict[str, list[Endpoint]] = {}
+        for endpoint in endpoints:
+            by_role.setdefault(endpoint.labels.get(ROLE_LABEL, ""), []).append(endpoint)
+        room: set[Endpoint] = set()
+        for group in by_role.values():
+            if self.saturation(group, released) < ceiling:
+                room.update(self._not_full(request, group))
+        return [endpoint for endpoint in endpoints if endpoint in room]
+
+    def _not_full(self, request: Request, group: Endpoints) -> Endpoints:
+        kept = self.detector_filter and self.detector_filter.call_or_skip(request, group)
+        # A ceiling above 1 lets requests through to full endpoints.
+        return kept if kept and isinstance(kept, list | tuple) else group
 
     def saturation(self, endpoints: Endpoints, released: Sequence[Request] = ()) -> float:
         """An empty pool is full. If the detector fails, traffic flows."""
+        if released:
+            group = set(endpoints)
+            released = [r for r in released if any(p[0] in group for p in r.picks.values())]
         return _number(self.detector, 0, endpoints, released) if endpoints else 1
 
     def by_stage(self, endpoints: Endpoints, released: Sequence[Request]) -> dict[str, float]:
-        """Prefill and decode servers fill up separately, and the fuller stage is what counts."""
+        """For display. Prefill and decode servers fill up separately; `effective` is the fuller."""
         stages = {
             stage: self.saturation(group, released)
             for stage, roles in _STAGES.items()

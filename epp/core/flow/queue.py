@@ -1,7 +1,7 @@
-"""Holds requests while the pool is full. It sleeps until something happens that may free a slot."""
+"""Keeps requests until there is room. It sleeps until something happens that may make some."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from math import inf
 from time import perf_counter
@@ -10,69 +10,100 @@ from epp.api import Endpoints, Rejected, Request
 
 from ..metrics.names import Labels
 from ..pool.endpoints import Pool
-from .bands import Band, Ticket
+from .bands import Bands, LaneKey, Ticket, Waiter
 from .metrics import FlowMetrics
 from .policy import FlowPolicy
+from .throttle import LARGE_BODY, PAUSE
+from .turns import next_in_turn
 
 AFTER_SCRAPE = 0.01  # scrapes come in bunches, and one look does for all
 # Metrics going stale, and load that plugins release by estimate, raise no event.
 RECHECK_EVERY = 0.25
+# Nor does a screening plugin's change of mind. Finding one takes a whole offer to each lane.
+DOUBT_EVERY = 1.0
 # A TTL restarts when the pool empties or fills. No wait outlasts the longer TTL plus this.
 TTL_RESTART_ALLOWANCE = 2.0
-RELEASES_AT_ONCE = 16  # then other streams get their turn on the event loop
+OFFERS_AT_ONCE = 16  # then other streams get their turn on the event loop
+MAX_HELD = 10_000
 
 
 class Queue:
-    """The requests that wait for room in the pool, and the dispatcher that lets them go."""
+    """The requests that wait for room in the pool, and the dispatcher that offers it to them.
+
+    Take a `ticket`, `wait` with it, and give it to `count` when routing is over.
+    """
 
     def __init__(
-        self, policy: FlowPolicy, pool: Pool, now: Callable[[], float], metrics: FlowMetrics
+        self,
+        policy: FlowPolicy,
+        pool: Pool,
+        now: Callable[[], float],
+        metrics: FlowMetrics,
+        max_held_bytes: int,
     ) -> None:
         self.policy = policy
-        self.bands: dict[int, Band] = {}
-        """Only those that have requests."""
+        self.bands = Bands()
         self._pool = pool
         self._now = now
         self._loop = asyncio.get_running_loop()
         self._metrics = metrics
-        self._released: dict[Ticket, Request] = {}
+        self._max_held_bytes = max_held_bytes
+        self._released: dict[Request, asyncio.TimerHandle] = {}
+        """Those that waited, and that the detector may not see on their endpoints yet."""
         self._arrivals = count()
         self._alarm: asyncio.Handle | None = None
         self._alarm_at = inf
+        self._doubted_at = -inf
         self._pool_was_empty = not self._pool.endpoints
         self._closed = False
 
-    def join(self, request: Request, labels: Labels) -> Ticket:
-        """Await the ticket's `turn`, and call `leave` in the end. Either may raise `Rejected`."""
-        started, now = perf_counter(), self._now()
-        order = self.policy.band(request.priority).rank(request, now), next(self._arrivals)
-        ticket = Ticket(request, labels, len(request.body), order, now, self._loop.create_future())
+    def ticket(self, request: Request, labels: Labels) -> Ticket:
+        now = self._now()
+        rank = self.policy.band(request.priority).rank(request, now) if self.policy.queues else now
+        return Ticket(request, labels, len(request.body), now, rank, next(self._arrivals))
+
+    def can_hold(self, request: Request) -> bool:
+        """Holding refuses nothing, so past its bounds a request is simply not held."""
+        held, size = self.bands.size(held=True)
+        return held < MAX_HELD and size + len(request.body) < self._max_held_bytes
+
+    def wait(self, ticket: Ticket, waiter: Waiter) -> asyncio.Future[None]:
+        """Done, perhaps at once, when the waiter has taken an offer. Both may raise `Rejected`."""
+        started = perf_counter()
         if refusal := self._refusal(ticket):
-            outcome, error = refusal
-            self._metrics.enqueued(labels, outcome, perf_counter() - started)
-            self._metrics.ended(labels, outcome, 0)
+            ticket.outcome, error = refusal
+            self._metrics.enqueued(ticket.labels, ticket.outcome, perf_counter() - started)
             raise error
-        self.bands.setdefault(request.priority, Band()).add(ticket)
-        self._metrics.enqueued(labels, "NotYetFinalized", perf_counter() - started)
+        turn = self._loop.create_future()
+        ticket.waiter, ticket.turn = waiter, turn
+        self.bands.add(ticket)
+        if not ticket.delayed:
+            self._metrics.enqueued(ticket.labels, "NotYetFinalized", perf_counter() - started)
         self._dispatch()
-        if ticket.waiting:
-            self._start_ttl(ticket)
-        return ticket
+        if ticket.lane:
+            ticket.delayed = True
+            self._start_timer(ticket)
+        return turn
 
-    def routed(self, ticket: Ticket) -> None:
-        """Its endpoint now counts it, though the detector may take a while to see that."""
-        if self.policy.lag:
-            ticket.timer = self._loop.call_later(self.policy.lag, self.leave, ticket)
-        else:
-            self.leave(ticket)
+    def count(self, ticket: Ticket) -> None:
+        """Record how its wait ended. If it still has a place, its client has left."""
+        if ticket.lane:
+            self._end_wait(ticket, "EvictedContextCancelled")
+            self.wake()
+        self._metrics.ended(ticket.labels, ticket.outcome, self._now() - ticket.queued_at)
 
-    def leave(self, ticket: Ticket) -> None:
-        """Give up its place or its claim, whichever it has."""
-        if ticket.waiting:
-            self._take_out(ticket, "EvictedContextCancelled")
-        if ticket.timer:
-            ticket.timer.cancel()
-        self._released.pop(ticket, None)
+    def with_room(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        """Those that flow control lets the request go to now."""
+        policy = self.policy
+        if not policy.queues:
+            return endpoints
+        known = {*policy.listed, *self._pool.priorities, *self.bands, request.priority}
+        return policy.with_room(request, endpoints, sorted(known, reverse=True), [*self._released])
+
+    def seen(self, request: Request) -> None:
+        """The request has ended, or is old enough for the detector to see it."""
+        if timer := self._released.pop(request, None):
+            timer.cancel()
         self.wake()
 
     def wake(self, delay: float = 0) -> None:
@@ -85,44 +116,39 @@ class Queue:
         self._alarm = self._loop.call_later(delay, self._on_alarm)
 
     def use(self, policy: FlowPolicy) -> None:
-        """Waiting requests keep their places, unless the new config has no queue."""
+        """Waiting requests keep their places, and are judged by the new config."""
         self.policy = policy
-        for ticket in [] if policy.queues else list(self.waiting()):
-            self._end_wait(ticket, "Dispatched")
+        if policy.hold is None:
+            self._end_holds()
+        self._doubt()
         self.wake()
+
+    def stop_holding(self) -> None:
+        """A picker that is about to stop would have to refuse what it still held."""
+        self._max_held_bytes = 0
+        self._end_holds()
 
     def close(self) -> None:
         self._closed = True
-        for ticket in list(self.waiting()):
+        for ticket in list(self.bands.tickets()):
             self._end_wait(ticket, "EvictedOther", shutting_down())
 
     def longest_wait(self, priority: int) -> float:
-        """Whether the pool is busy or empty, or changes between the two."""
+        """Beyond any hold, whether the pool is busy or empty, or changes between the two."""
         if not self.policy.queues:
             return 0
         limits = self.policy.band(priority)
         return max(limits.ttl, limits.empty_pool_ttl) + TTL_RESTART_ALLOWANCE
 
-    def waiting(self) -> Iterator[Ticket]:
-        return (t for band in self.bands.values() for flow in band.flows.values() for t in flow)
-
     def saturation(self) -> dict[str, float]:
         # A draining endpoint's room is of no use. If all drain, routing refuses the request.
         serving = [e for e in self._pool.endpoints if e.health.state != "draining"]
-        return self.policy.by_stage(serving or self._pool.endpoints, list(self._released.values()))
+        return self.policy.by_stage(serving or self._pool.endpoints, [*self._released])
 
     def _refusal(self, ticket: Ticket) -> tuple[str, Rejected] | None:
         if self._closed:
             return "RejectedOther", shutting_down()
-        priority, settings = ticket.request.priority, self.policy.settings
-        band, limits = self.bands.get(priority, Band()), self.policy.band(priority)
-        bands = self.bands.values()
-        if (
-            band.count < limits.max_requests
-            and band.bytes + ticket.size <= limits.max_bytes
-            and sum(b.count for b in bands) < (settings.max_requests or inf)
-            and sum(b.bytes for b in bands) + ticket.size <= (settings.max_bytes or inf)
-        ):
+        if ticket.held or ticket.delayed or self.policy.has_place(ticket, self.bands):
             return None
         if not self._pool.endpoints:
             return "RejectedNoEndpoints", _no_endpoints("the queue is full")
@@ -131,55 +157,92 @@ class Queue:
 
     def _on_alarm(self) -> None:
         self._alarm, self._alarm_at = None, inf
+        if self._now() >= self._doubted_at + DOUBT_EVERY:
+            self._doubt()
         self._dispatch()
 
+    def _doubt(self) -> None:
+        self._doubted_at = self._now()
+        for lane in self.bands.lanes():
+            lane.in_doubt = True
+
     def _dispatch(self) -> None:
-        started = perf_counter()
-        released = 0
-        while released < RELEASES_AT_ONCE and self._release_one():
-            released += 1
+        started, moved, pause = perf_counter(), 0, RECHECK_EVERY
+        full: set[LaneKey] = set()
+        while ticket := next_in_turn(self.bands, self.policy, full):
+            if self._offer(ticket, full):
+                moved += 1
+                if moved == OFFERS_AT_ONCE or ticket.size > LARGE_BODY:
+                    pause = PAUSE if ticket.size > LARGE_BODY else 0
+                    break
         self._metrics.cycle.observe(perf_counter() - started)
-        self.wake(0 if released == RELEASES_AT_ONCE else RECHECK_EVERY)
+        self.wake(pause)
 
-    def _release_one(self) -> bool:
-        if not (self.bands and self._pool.endpoints):
-            return False
-        policy, priority = self.policy, max(self.bands)
-        known = sorted({*policy.listed, *self._pool.priorities, *self.bands}, reverse=True)
-        if self.saturation()["effective"] >= policy.ceiling(priority, known):
-            return False
-        band = self.bands[priority]
-        ticket = band.flows[policy.band(priority).choose(priority, band.heads)][0]
-        self._released[ticket] = ticket.request
-        self._end_wait(ticket, "Dispatched")
-        return True
+    def _offer(self, ticket: Ticket, full: set[LaneKey]) -> bool:
+        """Returns whether the request has left its lane: for the pool, or for another lane."""
+        lane, needs = ticket.lane, ticket.needs
+        assert lane and ticket.waiter and ticket.turn
+        if ticket.turn.cancelled():
+            self._end_wait(ticket, "EvictedContextCancelled")
+            return True
+        try:
+            taken = ticket.waiter.offer()
+        except Exception as error:  # it belongs to the request, and not to whoever woke us
+            self._end_wait(ticket, "Dispatched", error)
+            return True
+        if taken:
+            self._end_wait(ticket, "Dispatched")
+            # One scrape must not let the whole queue go. Requests that find room are not paced.
+            if ticket.delayed and ticket.request.picks and (lag := self.policy.lag):
+                request = ticket.request
+                self._released[request] = self._loop.call_later(lag, self.seen, request)
+            return True
+        if ticket.needs != needs:
+            self.bands.remove(ticket)
+            self.bands.add(ticket)
+        now_in = ticket.lane or lane
+        now_in.in_doubt = False
+        full.add(now_in.key)
+        return now_in is not lane
 
-    def _end_wait(self, ticket: Ticket, outcome: str, error: Rejected | None = None) -> None:
-        self._take_out(ticket, outcome)
-        if ticket.turn.done():  # its client has just left
+    def _end_wait(self, ticket: Ticket, outcome: str, error: Exception | None = None) -> None:
+        self.bands.remove(ticket)
+        if ticket.timer:
+            ticket.timer.cancel()
+        turn = ticket.turn
+        ticket.outcome, ticket.waiter, ticket.turn, ticket.timer = outcome, None, None, None
+        if turn is None or turn.done():  # its client has just left
             return
         if error:
-            ticket.turn.set_exception(error)
+            turn.set_exception(error)
         else:
-            ticket.turn.set_result(None)
+            turn.set_result(None)
 
-    def _take_out(self, ticket: Ticket, outcome: str) -> None:
-        band = self.bands[ticket.request.priority]
-        band.remove(ticket)
-        if not band.count:
-            del self.bands[ticket.request.priority]
+    def _start_timer(self, ticket: Ticket) -> None:
         if ticket.timer:
             ticket.timer.cancel()
-        self._metrics.ended(ticket.labels, outcome, self._now() - ticket.queued_at)
+        now = self._now()
+        if ticket.held:
+            ticket.timer = self._loop.call_later(ticket.held_until - now, self._end_hold, ticket)
+        elif self.policy.queues:
+            limits = self.policy.band(ticket.request.priority)
+            ttl = limits.ttl if self._pool.endpoints else limits.empty_pool_ttl
+            began = max(ticket.queued_at, ticket.held_until)
+            if (delay := min(ttl, began + self.longest_wait(ticket.request.priority) - now)) < inf:
+                ticket.timer = self._loop.call_later(delay, self._expire, ticket)
 
-    def _start_ttl(self, ticket: Ticket) -> None:
-        if ticket.timer:
-            ticket.timer.cancel()
-        limits = self.policy.band(ticket.request.priority)
-        longest = self.longest_wait(ticket.request.priority)
-        ttl = limits.ttl if self._pool.endpoints else limits.empty_pool_ttl
-        if (delay := min(ttl, ticket.queued_at + longest - self._now())) < inf:
-            ticket.timer = self._loop.call_later(delay, self._expire, ticket)
+    def _end_holds(self) -> None:
+        for ticket in [ticket for ticket in self.bands.tickets() if ticket.held]:
+            self._end_hold(ticket)
+
+    def _end_hold(self, ticket: Ticket) -> None:
+        self.bands.remove(ticket)
+        ticket.held, ticket.held_until = False, self._now()
+        self.bands.add(ticket)
+        assert ticket.lane
+        ticket.lane.in_doubt = True
+        self._start_timer(ticket)
+        self.wake()
 
     def _expire(self, ticket: Ticket) -> None:
         cause = f"the request waited {self._now() - ticket.queued_at:.3g}s"
@@ -193,13 +256,14 @@ class Queue:
         empty = not self._pool.endpoints
         if empty != self._pool_was_empty:
             self._pool_was_empty = empty
-            for ticket in self.waiting():
-                self._start_ttl(ticket)
+            for ticket in self.bands.tickets():
+                self._start_timer(ticket)
+        self._doubt()
         self.wake()
 
     def sample(self) -> None:
         self._metrics.sample_saturation(self.saturation())
-        self._metrics.sample_queue(self.policy, self.bands, self.waiting())
+        self._metrics.sample_queue(self.policy, self.bands)
 
 
 def shutting_down() -> Rejected:

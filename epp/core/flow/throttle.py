@@ -5,7 +5,7 @@ import asyncio
 from epp.api import Request
 
 LARGE_BODY = 4 << 20
-_PAUSE = 0.003  # a chunk takes several rounds of the event loop, and two other threads
+PAUSE = 0.003  # a chunk takes several rounds of the event loop, and two other threads
 
 
 class LargeBodyThrottle:
@@ -18,4 +18,4 @@ class LargeBodyThrottle:
         """Call it before each step. It returns at once for a body of the usual size."""
         if len(request.body) > LARGE_BODY:
             async with self._line:
-                await asyncio.sleep(_PAUSE)
+                await asyncio.sleep(PAUSE)

@@ -91,7 +91,7 @@ class _Builder:
             discovery=discovery,
             link=self._link(syncer, hooks) if syncer else None,
             flow=flow,
-            shared=list(self.catalog.slots.values()),
+            shared={slot: producer for (_, producer), slot in self.catalog.slots.items()},
             prefix_match=self._prefix_match(),
         )
 

@@ -4,10 +4,19 @@ from collections.abc import Callable
 from math import inf
 from typing import cast
 
-from epp.api import FairnessPolicy, OrderingPolicy, Plugin, SaturationDetector, UsageLimitPolicy
+from epp.api import (
+    FairnessPolicy,
+    Filter,
+    HoldPolicy,
+    OrderingPolicy,
+    Plugin,
+    SaturationDetector,
+    UsageLimitPolicy,
+)
 from epp.config import defaults, schema
 from epp.files.validation import KeyPath, Report
 
+from ..flow.holding import Holding
 from ..flow.policy import BandPolicy, FlowPolicy
 from ..steps import Step
 from .catalog import Catalog
@@ -38,11 +47,12 @@ def build_flow_policy(config: schema.PickerConfig, catalog: Catalog, report: Rep
     ref = settings.saturation_detector
     name = ref.plugin_ref if ref else defaults.DETECTOR
     detector = step(name, SaturationDetector, "saturation", "saturationDetector", "pluginRef")
+    hold = _holding(catalog, report)
     if "flowControl" not in config.feature_gates:
         if settings != schema.FlowControl.model_construct(saturation_detector=ref):
             message = "only saturationDetector has effect without featureGates: [flowControl]"
             report.warn(("flowControl",), message)
-        return FlowPolicy(settings, detector)
+        return FlowPolicy(settings, detector, hold)
     name = settings.usage_limit_policy_plugin_ref
     limit = step(name, UsageLimitPolicy, "ceiling", "usageLimitPolicyPluginRef")
     default = negative = band(settings.default_priority_band, ("defaultPriorityBand",))
@@ -54,4 +64,17 @@ def build_flow_policy(config: schema.PickerConfig, catalog: Catalog, report: Rep
             place = ("flowControl", "priorityBands", index, "priority")
             report.error(place, f"{given.priority} is listed twice; merge the bands")
         listed[given.priority] = band(given, ("priorityBands", index))
-    return FlowPolicy(settings, detector, True, limit, default, negative, listed)
+    filters = detector and isinstance(detector.plugin, Filter)
+    not_full = catalog.step(detector.plugin, "filter", "Filter") if filters else None
+    return FlowPolicy(settings, detector, hold, True, not_full, limit, default, negative, listed)
+
+
+def _holding(catalog: Catalog, report: Report) -> Holding | None:
+    plugins = [plugin for plugin in catalog.built.values() if isinstance(plugin, HoldPolicy)]
+    if not plugins:
+        return None
+    first, *others = plugins
+    for other in others:
+        message = f"{first.name} and {other.name} are both hold policies; keep one"
+        report.error(catalog.entries[other.name].at, message)
+    return Holding(catalog.step(first, "hold", "Hold"), catalog.step(first, "hold", "HoldRoom"))

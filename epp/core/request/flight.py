@@ -5,13 +5,13 @@ from typing import cast
 
 from epp.api import Endpoints, Producer, Rejected, Request, Response
 
-from ..flow.bands import Ticket
 from ..pool.endpoints import canonical
 from ..runner import PipelineRunner
 from ..scheduling.decisions import Decision
-from . import deciding, engine_priority, reading
+from . import engine_priority, reading
 from .accounting import Accounts
-from .candidates import Candidates, find_candidates
+from .binding import Binding
+from .deciding import Decider
 from .missing_path import path_of
 from .opening import Opening
 from .outcome import Ending, is_error, note_who_answered, outcome_of
@@ -45,7 +45,6 @@ class Flight:
         self._ended_unrouted = False
         self._runtime = runner.runtime
         self._queue = runner.queue
-        self._ticket: Ticket | None = None
         self._accounts = Accounts(runner.runtime.telemetry, request)
 
     async def route(self) -> None:
@@ -58,8 +57,6 @@ class Flight:
             raise
         finally:
             self._record()
-            if self._ticket:
-                (self._queue.routed if self.response else self._queue.leave)(self._ticket)
             if not self.response:
                 self._accounts.release_names()
             request.body, request.prompts = b"", []
@@ -67,23 +64,23 @@ class Flight:
                 slot.pop(request)
 
     def longest_wait(self) -> float:
-        """The seconds that the queue and the producers may hold it for. It may be infinite."""
+        """The seconds that producers, a hold and the queue may keep it for. It may be infinite."""
         producers = sum(cast(Producer, step.plugin).timeout for step in self.pipeline.producers)
-        return self._queue.longest_wait(self.request.priority) + producers
+        hold = self.pipeline.flow.hold.longest if self.pipeline.flow.hold else 0
+        return producers + hold + self._queue.longest_wait(self.request.priority)
 
     async def _go_through_phases(self) -> None:
         if self._has_body():
             await self._read()
             self._accounts.open(self.body.rewrite)
         await self.pipeline.before_routing(self.request)
-        if self._has_body():
-            await self._wait_for_room()
+        if not self._has_body():
+            return self._commit(self._decider().choose_at_random())
+        binding = Binding(self._decider(), self.parser, self._queue, self._commit)
         try:
-            destination = await self._decide()
+            await binding.when_there_is_room(self._accounts.labels)
         finally:
             self._accounts.scheduled(self.decision)
-        # Nothing has awaited since admission, so the next request sees this one's pick.
-        self._commit(destination)
 
     def _has_body(self) -> bool:
         return bool(self.request.body or self.request.prompts)
@@ -95,67 +92,10 @@ class Flight:
             self.parser = self.pipeline.parser_for(path)
         self.body = reading.read(self.request, self.parser, self.pipeline, self._runtime)
 
-    def _queues(self) -> bool:
-        # After a reload, this pipeline and the queue may disagree.
-        return self.pipeline.flow.queues and self._queue.policy.queues
-
-    async def _wait_for_room(self) -> None:
-        if not self._queues():
-            return
-        request = self.request
-        self._ticket = self._queue.join(request, self._accounts.labels)
-        # Decoded prompts would double what a waiting request holds, and only its body is counted.
-        parser = self.parser if self._ticket.waiting and request.prompts and request.body else None
-        if parser:
-            request.prompts = []
-        try:
-            await self._ticket.turn
-        finally:
-            self.decision.waited = self._runtime.now() - self._ticket.queued_at
-        if parser:
-            await self._runtime.throttle.wait(request)
-            parser.parse.call_or_reject(request)
-
-    async def _decide(self) -> Endpoints:
-        """Choose the destination. This changes nothing outside the request."""
-        if not self._has_body():
-            return self._choose_at_random()
-        request, pipeline = self.request, self.pipeline
-        on_trial = self._runtime.pool.health.on_trial
-        await self._runtime.throttle.wait(request)
-        candidates = self._candidates()
-        if not (self._ticket or self._queues()):
-            deciding.shed_if_saturated(request, pipeline, candidates.endpoints)
-        await pipeline.produce(request, candidates.required())
-        if pipeline.awaits:  # the pool may have changed meanwhile
-            candidates = self._candidates()
-        destination = deciding.choose(
-            request, pipeline, candidates.required(), on_trial, self.decision
+    def _decider(self) -> Decider:
+        return Decider(
+            self.request, self.pipeline, self._runtime, self.decision, self.subset, self.retries
         )
-        # With a port of its own, the handler names the first pick's rank, which no other host has.
-        if (run := self.decision.primary) and not pipeline.destination_port:
-            destination = deciding.with_fallbacks(
-                destination, self.retries, run.scored, run.totals, on_trial, self._runtime.random
-            )
-        return deciding.address(request, destination, pipeline.destination_port, self.decision)
-
-    def _choose_at_random(self) -> Endpoints:
-        """The destination of a request with no body to go by, such as GET /health."""
-        request, random = self.request, self._runtime.random
-        on_trial = self._runtime.pool.health.on_trial
-        if reading.opens_websocket(request):
-            reading.read_websocket(request, self._runtime)
-        usable = self._candidates().required()
-        trusted = [endpoint for endpoint in usable if endpoint not in on_trial] or usable
-        picked = request.picks[""] = [random.choice(trusted)]
-        scores = [0.0] * len(trusted)
-        listed = deciding.with_fallbacks(picked, self.retries, trusted, scores, on_trial, random)
-        return deciding.address(request, listed, None, self.decision)
-
-    def _candidates(self) -> Candidates:
-        found = find_candidates(self.request, self.subset, self._runtime.pool, self.pipeline)
-        self.decision.offered = found.offered
-        return found
 
     def _commit(self, destination: Endpoints) -> None:
         """Charge the destination, and teach the plugins."""
@@ -260,9 +200,7 @@ class Flight:
         for step in self.pipeline.hooks.done:
             step.call_or_skip(self.request, response)
         self._accounts.release_names()
-        if self._ticket:
-            self._queue.leave(self._ticket)
-        self._queue.wake()
+        self._queue.seen(self.request)
 
 
 class Probe(Flight):
@@ -272,7 +210,10 @@ class Probe(Flight):
         if self._has_body():
             await self._read()
         await self.pipeline.before_routing(self.request)
-        await self._decide()
+        if self._has_body():
+            await Binding(self._decider(), self.parser, self._queue, lambda _: None).at_once()
+        else:
+            self._decider().choose_at_random()
 
     def _end_unrouted(self, refusal: Rejected | None) -> None:
         pass

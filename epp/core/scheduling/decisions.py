@@ -32,6 +32,9 @@ class Decision:
     target_model: str = ""
     priority: int = 0
     waited: float = 0.0
+    held_for: str = ""
+    """What a hold policy had it wait for, if one did."""
+    hold_ran_out: bool = False
     probe: bool = False
     """Only a question: nothing was sent or counted."""
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Sequence, Set
 from dataclasses import dataclass
-from inspect import iscoroutinefunction
 from typing import Any, cast
 
 from epp import api
@@ -14,7 +13,7 @@ from ..metrics.telemetry import Telemetry
 from ..pool.scraper import Sources
 from ..replicas.sync import Link
 from ..steps import BadResult, Step, start
-from .profile import Profile, ProfileRun, checked_endpoints, narrowed
+from .profile import Avoided, NoRoom, Profile, ProfileRun, checked_endpoints, narrowed
 
 BEFORE_ROUTING_TIMEOUT = 0.4
 _RETURNED = "what it returns is not used; set it on the slot from host.writes"
@@ -78,14 +77,12 @@ class Pipeline:
     link: Link | None
     """To the other replicas, if the config names a syncer."""
     flow: FlowPolicy
-    shared: list[api.Slot[Any]]
+    shared: dict[api.Slot[Any], str]
+    """The slots that producers fill, each with its producer's name."""
     prefix_match: api.Slot[api.PrefixMatch]
 
     def __post_init__(self) -> None:
         self.destination_port = cast(api.ProfileHandler, self.handler.plugin).destination_port
-        self.awaits = self.flow.queues or any(
-            iscoroutinefunction(step.method) for step in self.producers
-        )
         self.body_fields = [name for p in self.plugins.values() for name in p.body_fields]
         claims = [
             (path, parser) for parser in self.parsers for path in parser.plugin.paths or ("",)
@@ -110,33 +107,49 @@ class Pipeline:
                 step.failed(error)
         return endpoints
 
-    async def produce(self, request: api.Request, endpoints: api.Endpoints) -> None:
+    async def produce(self, request: api.Request, endpoints: api.Endpoints) -> Set[str]:
+        """Returns the names of the producers that awaited."""
+        awaited = set()
         for step in self.producers:
             result = step.call_or_skip(request, endpoints)
             if isinstance(result, Awaitable):
-                self.awaits = True  # a plain method may return a future
+                awaited.add(step.name)
                 await _finish_in_time(step, result, cast(api.Producer, step.plugin).timeout)
             elif result is not None:
                 step.failed(BadResult(_RETURNED))
+        return awaited
+
+    def produce_again(
+        self, request: api.Request, endpoints: api.Endpoints, awaited: Set[str]
+    ) -> None:
+        """After a wait. What a producer awaited, such as a tokenizer's answer, is kept."""
+        for step in self.producers:
+            if step.name not in awaited:
+                result = step.call_or_skip(request, endpoints)
+                if isinstance(result, Awaitable):
+                    start(result).cancel()
+                    step.failed(BadResult("it must await for a request at once, or never"))
 
     def schedule(
         self,
         request: api.Request,
         endpoints: api.Endpoints,
-        on_trial: Set[api.Endpoint],
+        avoided: Sequence[Avoided],
         runs: list[ProfileRun],
     ) -> api.Endpoints:
         """Return the destination, and add each profile that ran to `runs`. Nothing here awaits."""
 
         def run(name: str) -> api.Endpoints:
             runs.append(ProfileRun(name))
-            request.picks[name] = self.profiles[name].run(request, endpoints, on_trial, runs[-1])
+            request.picks[name] = self.profiles[name].run(request, endpoints, avoided, runs[-1])
             return request.picks[name]
 
         try:
             destination = checked_endpoints(self.handler.call(request, run))
             if not destination:
                 raise BadResult("it must return at least one endpoint")
+        except NoRoom:
+            raise
         except Exception as error:
             raise self.handler.fatal(error) from None
         return destination

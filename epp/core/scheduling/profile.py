@@ -1,15 +1,39 @@
 """One scheduling profile: filter, score, pick."""
 
-from collections.abc import Mapping, Sequence, Set, Sized
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, repeat
 from math import isnan
 from operator import add
+from typing import NamedTuple
 
 from epp.api import Endpoint, Endpoints, Filter, Rejected, Request
 
 from ..steps import BadResult, Step
+
+
+class NoRoom(Exception):
+    """Only these endpoints will do, and none of them has room, so the request must wait."""
+
+    def __init__(self, endpoints: Endpoints) -> None:
+        self.endpoints = endpoints
+
+
+class Avoided(NamedTuple):
+    """Candidates that every profile goes round while its filters leave it another."""
+
+    cause: str
+    endpoints: Set[Endpoint]
+    waits: bool
+    """If no other will do: whether the request waits, or uses them after all."""
+
+    @classmethod
+    def all_but(cls, room: Endpoints, among: Endpoints, cause: str, waits: bool) -> "Avoided":
+        """Raises `NoRoom` if that is all of them and the request waits."""
+        if waits and not room:
+            raise NoRoom(among)
+        return cls(cause, set(among).difference(room), waits)
 
 
 @dataclass(slots=True)
@@ -37,12 +61,9 @@ class Profile:
     picker: Step
 
     def run(
-        self, request: Request, endpoints: Endpoints, on_trial: Set[Endpoint], record: ProfileRun
+        self, request: Request, endpoints: Endpoints, avoided: Sequence[Avoided], record: ProfileRun
     ) -> Endpoints:
-        """An endpoint on trial is picked only as the request's trial, or if no other will do."""
-        endpoints = self._filter_trusted(request, endpoints, on_trial, record) or self._filter(
-            request, endpoints, record
-        )
+        endpoints = self._filter_around(avoided, request, endpoints, record)
 
         totals: Sequence[float] = ()
         for step, weight in self.scorers:
@@ -66,28 +87,59 @@ class Profile:
         record.picked = picked
         return picked
 
-    def _filter_trusted(
-        self, request: Request, endpoints: Endpoints, on_trial: Set[Endpoint], record: ProfileRun
-    ) -> Endpoints:
-        if on_trial and (
-            trusted := [e for e in endpoints if e not in on_trial or e is request.trial]
-        ):
-            record.survivors.append(("on trial", trusted))
-            with suppress(Rejected):
-                return self._filter(request, trusted, record)
-            record.survivors.clear()
+    def could_use(self, request: Request, endpoints: Endpoints) -> Endpoints:
+        """Those that its filters leave, however busy they are."""
+        with suppress(Rejected):
+            return [endpoints, *self._whatever_the_load(request, endpoints)][-1]
         return ()
+
+    def _filter_around(
+        self, avoided: Sequence[Avoided], request: Request, endpoints: Endpoints, record: ProfileRun
+    ) -> Endpoints:
+        """Avoiding comes first, or an affinity filter would stick to a full endpoint."""
+        if not avoided:
+            return self._filter(request, endpoints, record)
+        first, *rest = avoided
+        others = [e for e in endpoints if e not in first.endpoints]
+        if len(others) == len(endpoints):
+            return self._filter_around(rest, request, endpoints, record)
+        if others:
+            recorded = len(record.survivors)
+            record.survivors.append((first.cause, others))
+            with suppress(Rejected):
+                return self._filter_around(rest, request, others, record)
+            del record.survivors[recorded:]
+        if first.waits:
+            for left in chain([endpoints], self._whatever_the_load(request, endpoints)):
+                if left and first.endpoints >= set(left):
+                    raise NoRoom(left)
+        return self._filter_around(rest, request, endpoints, record)
 
     def _filter(self, request: Request, endpoints: Endpoints, record: ProfileRun) -> Endpoints:
         for step in self.filters:
-            try:
-                endpoints = narrowed(step.call(request, endpoints), endpoints)
-            except Exception as error:
-                raise step.fatal(error) from None
+            endpoints = _filtered(step, request, endpoints)
             record.survivors.append((step.name, endpoints))
             if not endpoints:
                 raise _nothing_left(step)
         return endpoints
+
+    def _whatever_the_load(self, request: Request, endpoints: Endpoints) -> Iterator[Endpoints]:
+        """What is left after each filter that does not go by load."""
+        for step in self.filters:
+            if endpoints and not _by_load(step):
+                endpoints = _filtered(step, request, endpoints)
+                yield endpoints
+
+
+def _filtered(step: Step, request: Request, endpoints: Endpoints) -> Endpoints:
+    try:
+        return narrowed(step.call(request, endpoints), endpoints)
+    except Exception as error:
+        raise step.fatal(error) from None
+
+
+def _by_load(step: Step) -> bool:
+    return isinstance(step.plugin, Filter) and step.plugin.by_load
 
 
 def checked_endpoints(result: object) -> Endpoints:
@@ -124,7 +176,7 @@ def _score(step: Step, request: Request, endpoints: Endpoints) -> Sequence[float
 
 
 def _nothing_left(step: Step) -> Rejected:
-    if isinstance(step.plugin, Filter) and step.plugin.by_load:
+    if _by_load(step):
         message = f"every endpoint is too busy for the filter {step.name}; try again later"
         return Rejected(429, message, "rejected-saturated")
     return Rejected(503, f"no endpoint passes the filter {step.name}", "rejected-no-endpoints")
