@@ -3,9 +3,12 @@
 import asyncio
 import selectors
 from collections.abc import Coroutine
+from math import inf, nextafter
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# asyncio runs the timers before now plus a nanosecond, which after months rounds to now itself.
+_COARSE_FROM = 1e7
 
 
 class Stalled(Exception):
@@ -21,6 +24,8 @@ class _Clock(selectors.SelectSelector):
         if timeout is None:
             raise Stalled
         self.now += timeout
+        if self.now > _COARSE_FROM:
+            self.now = nextafter(self.now, inf)
         return []
 
 

@@ -1,5 +1,7 @@
 """The text of a traced prompt, which is all that a policy sees of it."""
 
+from itertools import pairwise
+
 from xxhash import xxh3_64_intdigest
 
 from .trace import BLOCK_TOKENS, TraceRequest
@@ -11,11 +13,13 @@ def prompt_text(traced: TraceRequest, seed: int, first_own_block: int = 0) -> st
     The error follows the second block, because in many traces all prompts share the first. It
     changes again at the first block that is a session's own.
     """
-    pieces, density = [], 4.0
-    for index in range(-(-traced.input_length // BLOCK_TOKENS)):
-        name = str(traced.hash_ids[index] if index < len(traced.hash_ids) else traced.timestamp)
-        if index < 2 or index == first_own_block:
-            density = 3.4 + 1.2 * xxh3_64_intdigest(name.encode(), seed) / 2**64
-        tokens = min(BLOCK_TOKENS, traced.input_length - index * BLOCK_TOKENS)
-        pieces.append(name.ljust(round(tokens * density)))
-    return "".join(pieces)
+    whole, rest = divmod(traced.input_length, BLOCK_TOKENS)
+    names = (*traced.hash_ids, traced.timestamp)[: whole + bool(rest)]
+    changes = sorted({at for at in (0, 1, first_own_block) if at < len(names)})
+    layout = ""  # one format for all the blocks is several times faster than a loop over them
+    for start, end in pairwise([*changes, len(names)]):
+        density = 3.4 + 1.2 * xxh3_64_intdigest(str(names[start]).encode(), seed) / 2**64
+        layout += f"%-{round(BLOCK_TOKENS * density)}s" * (min(end, whole) - start)
+        if end > whole:
+            layout += f"%-{round(rest * density)}s"
+    return layout % names

@@ -19,7 +19,7 @@ def replay(scenario: Scenario, config: LoadedConfig, progress: Progress = float)
                 measured = await ClosedLoop(scenario, fleet, progress).run()
             else:
                 measured = await _open_loop(scenario, fleet, progress)
-        return summarise(measured, scenario.engine, scenario.slo, fleet.telemetry)
+        return summarise(measured, scenario, fleet.telemetry)
 
     return run_in_virtual_time(play())
 

@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from epp.core.metrics.telemetry import Telemetry
 
-from .engine import EngineModel
+from .scenario import Scenario
 
 WARM_UP = 0.1  # of the requests; they are left out of the figures
 SLO_SHARE = 0.9
@@ -37,25 +37,6 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Slo:
-    """The objective that each request meets or misses, in seconds. None takes the built-in one."""
-
-    ttft: float | None = None
-    tpot: float | None = None
-
-    def is_met(self, outcome: Outcome, engine: EngineModel) -> bool:
-        ttft = self.ttft or 0.5 + 2 * _prefill_alone(outcome.prompt_tokens, engine)
-        tokens = outcome.output_tokens
-        decode = self.tpot * (tokens - 1) if self.tpot else 0.5 + 0.04 * tokens
-        return outcome.ttft <= ttft and outcome.ended - outcome.first_token <= decode
-
-
-def _prefill_alone(tokens: int, engine: EngineModel) -> float:
-    seconds = tokens * (engine.token_seconds + engine.prefill_context_seconds * tokens / 2)
-    return (seconds + engine.step_seconds * ceil(tokens / engine.max_step_tokens)) / engine.speed
-
-
-@dataclass(frozen=True)
 class Measured:
     """What the clients of a replay saw."""
 
@@ -75,12 +56,15 @@ class Result:
 
     rate: float
     """Requests sent a second, or with sessions, turns finished a second."""
+    replicas: int
     ttft_mean_s: float
     ttft_median_s: float
     ttft_p99_s: float
     wait_p99_s: float
     """The part of the time to the first token that is spent in the picker."""
     tpot_mean_s: float
+    latency_mean_s: float
+    """From a request's arrival to its last token."""
     session_mean_s: float | None
     session_p99_s: float | None
     hit_rate: float
@@ -92,12 +76,16 @@ class Result:
     """The same for predicting the mean of all earlier first tokens."""
     plugin_errors: int
 
+    @property
+    def meets_slo(self) -> bool:
+        return self.slo_attainment >= SLO_SHARE
+
 
 class NothingServed(Exception):
     """Every request was refused. The text gives the commonest reason."""
 
 
-def summarise(measured: Measured, engine: EngineModel, slo: Slo, telemetry: Telemetry) -> Result:
+def summarise(measured: Measured, scenario: Scenario, telemetry: Telemetry) -> Result:
     outcomes, sessions = measured.outcomes, measured.session_seconds
     counted = outcomes[measured.warm_up :]
     served = [o for o in counted if not o.refusal]
@@ -109,20 +97,28 @@ def summarise(measured: Measured, engine: EngineModel, slo: Slo, telemetry: Tele
     ]
     return Result(
         rate=measured.rate,
+        replicas=scenario.replicas,
         ttft_mean_s=fmean(ttfts),
         ttft_median_s=median(ttfts),
         ttft_p99_s=_p99(ttfts),
         wait_p99_s=_p99([o.waited for o in served]),
         tpot_mean_s=fmean(gaps or [0]),
+        latency_mean_s=fmean(o.ended - o.arrived for o in served),
         session_mean_s=fmean(sessions) if sessions else None,
         session_p99_s=_p99(sessions) if sessions else None,
         hit_rate=sum(o.cached_tokens for o in served) / sum(o.prompt_tokens for o in served),
-        slo_attainment=sum(slo.is_met(o, engine) for o in served) / len(counted),
+        slo_attainment=sum(_meets_slo(o, scenario) for o in served) / len(counted),
         refused=len(counted) - len(served),
         prediction_error_s=_prediction_error(telemetry),
         running_mean_error_s=_running_mean_error([o for o in outcomes if not o.refusal]),
         plugin_errors=int(sum(series.value for series in telemetry.plugin_errors.series.values())),
     )
+
+
+def _meets_slo(outcome: Outcome, scenario: Scenario) -> bool:
+    slo, decode = scenario.slo, outcome.ended - outcome.first_token
+    began_in_time = outcome.ttft <= slo.ttft_limit(outcome.prompt_tokens, scenario.engine)
+    return began_in_time and decode <= slo.decode_limit(outcome.output_tokens)
 
 
 def _p99(values: Sequence[float]) -> float:

@@ -1,10 +1,30 @@
 """What is simulated: the traffic, the engines and the objective."""
 
 from dataclasses import dataclass, field
+from math import ceil
 
 from .engine import EngineModel
-from .results import Slo
 from .trace import Trace, arrival_times
+
+MAX_REPLICAS = 10_000
+
+
+@dataclass(frozen=True)
+class Slo:
+    """The objective that each request meets or misses, in seconds. None takes the built-in one."""
+
+    ttft: float | None = None
+    tpot: float | None = None
+
+    def ttft_limit(self, prompt_tokens: int, engine: EngineModel) -> float:
+        per_token = engine.token_seconds + engine.prefill_context_seconds * prompt_tokens / 2
+        steps = ceil(prompt_tokens / engine.max_step_tokens)
+        alone = prompt_tokens * per_token + engine.step_seconds * steps
+        return self.ttft or 0.5 + 2 * alone / engine.speed
+
+    def decode_limit(self, output_tokens: int) -> float:
+        """From the first token to the last."""
+        return self.tpot * (output_tokens - 1) if self.tpot else 0.5 + 0.04 * output_tokens
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, pairwise
 from math import inf
 from random import Random
 
@@ -33,6 +33,15 @@ def sessions_of(trace: Trace) -> list[list[TraceRequest]]:
 def half_of(trace: Trace, half: int) -> Trace:
     """Its even sessions for 0, and its odd ones for 1: one half to tune on, and one to report."""
     return [turn for session in sessions_of(trace)[half::2] for turn in session]
+
+
+def with_pauses_from_times(trace: Trace) -> Trace:
+    """For a trace that has no delays: a turn's pause is the time since the last one arrived."""
+    return [
+        replace(turn, delay=turn.timestamp - before.timestamp)
+        for turns in sessions_of(trace)
+        for before, turn in pairwise([turns[0], *turns])
+    ]
 
 
 class ClosedLoop:

@@ -6,7 +6,7 @@ from math import ceil, log
 from operator import attrgetter
 from random import Random
 
-from .trace import BLOCK_TOKENS, Trace, TraceRequest
+from .trace import BLOCK_TOKENS, NO_TIME, Trace, TraceRequest
 
 
 class _TraceMaker:
@@ -82,7 +82,7 @@ def agents(sessions: int, seed: int) -> Trace:
         for _ in range(make.random.randint(20, 70)):
             blocks, output = make.extend(blocks, size), ceil(make.lognormal(220, 0.9))
             pause = min(30, max(0.5, make.lognormal(2, 1.2)))
-            turn = TraceRequest(-1, size, output, tuple(blocks), 1, session, pause * 1000)
+            turn = TraceRequest(NO_TIME, size, output, tuple(blocks), str(session), pause * 1000)
             trace.append(turn)
             size += output + ceil(make.lognormal(600, 1.2))
             if size > 100_000:

@@ -1,20 +1,24 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from epp.api import ConfigError
 from tests.support.internals import (
     POLICIES,
     WORKLOADS,
     Scenario,
+    SimulateFlags,
+    Slo,
     TraceRequest,
-    arrival_times,
+    UsageError,
+    find_rate,
+    find_replicas,
     highest_rate,
     load_config_file,
     load_config_text,
-    read_trace,
+    looped,
     replay,
 )
 from tests.support.plugins import config_text, entry
@@ -90,22 +94,64 @@ def test_flow_control_runs_on_the_virtual_clock():
     assert 4 < result.ttft_p99_s < 7
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_trace_is_read_as_people_save_it(tmp_path, encoding):
-    path = tmp_path / "trace.jsonl"
-    path.write_bytes(f"{LINE % 9}\r\n\r\n{LINE % json.dumps('4')}".encode(encoding))
-    assert read_trace(path) == [TraceRequest(at, 1100, 3, (1, 2, 3)) for at in (4, 9)]
+def test_a_short_trace_is_looped_until_its_rate_is_that_of_a_long_one():
+    def requests(count):
+        return [TraceRequest(n, 2000, 20, range(4 * n, 4 * n + 4)) for n in range(count)]
+
+    config = load_config_file(POLICIES["round-robin"])
+    found = find_rate(lambda s: replay(s, config), Scenario(requests(8), 17, replicas=1))
+    assert found.laps > 1
+    assert found.result.hit_rate == 0
+    # Their prefill alone takes 52 ms, though all eight at once would be served in time.
+    assert 16 < found.result.rate < 1 / 0.052
+    assert replay(Scenario(requests(8), 1000, replicas=1), config).meets_slo
 
 
-def test_bad_lines_are_reported_by_number(tmp_path):
-    good, path = LINE % 1, tmp_path / "trace.jsonl"
-    bad = [good[:30], good.replace("1100", "-1"), good.replace("1100", "9000"), "[]"]
-    path.write_text("\n".join([good, *bad, good.replace("{", '{"version": 2, '), good]))
-    with pytest.raises(ConfigError) as caught:
-        read_trace(path)
-    assert [problem.line for problem in caught.value.problems] == [2, 3, 4, 5, 6]
+def test_a_lap_keeps_system_prompts_and_renews_conversations():
+    chats = [(0, 1), (0, 2), (0, 3), (0, 1, 4), (0, 1, 4, 5), (0, 1, 4, 5, 6)]
+    trace = [TraceRequest(1000 * n, 512 * len(ids), 1, ids) for n, ids in enumerate(chats)]
+    twice = looped(trace, 2)
+    assert [request.timestamp for request in twice] == list(range(0, 12_000, 1000))
+    first, second = ({b for r in lap for b in r.hash_ids} for lap in (twice[:6], twice[6:]))
+    assert (first & second, len(second)) == ({0}, 7)
 
 
-def test_clumps_of_arrivals_are_spread():
-    trace = [TraceRequest(at, 1, 1, ()) for at in (3000, 3000, 3000, 6000, 6000)]
-    assert arrival_times(trace) == [0, 1, 2, 3, 4.5]
+def test_the_fewest_replicas_meet_the_users_own_slo_or_none_do():
+    # Each request keeps an engine busy for 0.24 s, and one comes every 0.1 s.
+    trace = [TraceRequest(100 * n, 8000, 1, range(16 * n, 16 * n + 16)) for n in range(100)]
+    config = load_config_file(POLICIES["round-robin"])
+
+    def fewest(ttft):
+        scenario = Scenario(trace, replicas=3, slo=Slo(ttft=ttft))
+        # A tenth of the looped trace is enough for traffic as even as this.
+        return find_replicas(lambda s: replay(replace(s, trace=s.trace[:200]), config), scenario)
+
+    found = fewest(0.3).result
+    assert (found.replicas, found.meets_slo) == (3, True)
+    assert not fewest(0.2).result.meets_slo
+
+
+@pytest.mark.parametrize(("slo", "share"), [(Slo(tpot=0.007), 1), (Slo(tpot=0.006), 0)])
+def test_the_slo_for_later_tokens_is_the_users_own(slo, share):
+    trace = [TraceRequest(1000 * n, 100, 10, ()) for n in range(10)]
+    result = replay(Scenario(trace, slo=slo), load_config_file(POLICIES["round-robin"]))
+    assert result.slo_attainment == share
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--workload=agents", "needs --sessions"),
+        ("--sessions=4", "needs --workload agents"),
+        ("--workload=agents --sessions=4 --rate=1", "sets the load"),
+        ("--workload=agents --sessions=4 --find-rate", "sets the load"),
+        ("--max-pause=1s", "needs --sessions"),
+        ("--find-replicas", "needs a load"),
+        ("--find-replicas --find-rate --rate=1", "for a given pool"),
+        ("--time-unit=s", "needs --trace"),
+        ("--trace=t --requests=100", "made-up trace"),
+    ],
+)
+def test_no_flag_is_ignored(flags, cause):
+    with pytest.raises(UsageError, match=cause):
+        SimulateFlags.parse(flags.split())

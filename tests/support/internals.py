@@ -11,7 +11,7 @@ from epp.api.endpoint import Access, Health, Metrics
 from epp.api.instruments import Series
 from epp.base.usage import UsageError, flag
 from epp.cli import local
-from epp.cli.commands import COMMANDS, check, flags_class, plugins, probe, schema
+from epp.cli.commands import COMMANDS, check, flags_class, plugins, probe, schema, simulate
 from epp.cli.commands import run as run_command
 from epp.cli.commands.check import CheckFlags
 from epp.cli.commands.demo import DemoFlags
@@ -91,13 +91,15 @@ from epp.sim.calibration.timings import send_to_engine
 from epp.sim.clock import run_in_virtual_time
 from epp.sim.engine import Engine, EngineModel, Job
 from epp.sim.engine_file import read_engine_file
+from epp.sim.looping import looped
 from epp.sim.replay import replay
-from epp.sim.scenario import Scenario
-from epp.sim.search import highest_rate
+from epp.sim.scenario import Scenario, Slo
+from epp.sim.search import find_rate, find_replicas, highest_rate
 from epp.sim.server import MODEL_NAME, ModelServer, running_server
+from epp.sim.sessions import half_of
 from epp.sim.trace import TraceRequest, arrival_times, read_trace
 from epp.sim.traffic import Tally, chat_traffic
-from epp.sim.workloads import WORKLOADS
+from epp.sim.workloads import WORKLOADS, agents
 from epp_plugins.datalayer import redis_syncer
 from epp_plugins.datalayer.metrics.page import Family
 from epp_plugins.datalayer.model_router.catalog import MISSED_FOR
