@@ -55,9 +55,9 @@ class Limits:
 
     @property
     def most_requests(self) -> int:
-        one_pass = len(self.lengths) + sum(self.batches) + sum(_LONG_BATCHES)
         warm_up, interrupted = 2, 2
-        return warm_up + _PASSES * (one_pass + interrupted) + sum(map(len, _HELD_OUT))
+        fitted = len(self.lengths) + sum(self.batches) + sum(_LONG_BATCHES)
+        return warm_up + _PASSES * (fitted + interrupted + sum(map(len, _HELD_OUT)))
 
 
 @dataclass
@@ -133,7 +133,7 @@ class _Plan:
                 )
                 for order, share in enumerate(shares[: self._limits.concurrency])
             ]
-            self.found.held_out.append(await send_round(self._send, asks))
+            await self._record(asks, self.found.held_out)
 
         for number in range(2, _PASSES + 1):
             self._on_stage(f"pass {number} of {_PASSES}, while time is left")
