@@ -16,7 +16,7 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from tests.support.plugins import config_text, entry
+from tests.support.plugins import config_text, costly_chunks, entry
 from tests.support.stack import Stack, chat
 
 from .cost.load import Load, quantile, send
@@ -25,16 +25,7 @@ from .cost.paths import DUPLEX, Setup, megabytes
 # Two cores cannot overload the picker through Envoy, which gives out first. So each chunk is made
 # to cost 200 µs, and 200 streams ask for twice what one core can do.
 FLOOD = Load(4000, rate=50, chunks=200, gap_ms=20)
-_COSTLY = """
-import time
-from epp.api import Plugin
-
-class Costly(Plugin):
-    def on_chunk(self, request, response, chunk):
-        done = time.thread_time() + 0.0002
-        while time.thread_time() < done:
-            pass
-"""
+_CHUNK_SECONDS = 200e-6
 
 
 @asynccontextmanager
@@ -59,8 +50,8 @@ async def health_checks(picker):
 async def chunks():
     async with Setup() as setup, Stack(Path(setup.enter_context(TemporaryDirectory()))) as stack:
         await setup.start_servers(FLOOD.endpoints)
-        (stack.directory / "costly.py").write_text(_COSTLY)
-        (config := stack.directory / "config.yaml").write_text(config_text("costly:Costly"))
+        costly = costly_chunks(stack.directory, _CHUNK_SECONDS, "thread_time")
+        (config := stack.directory / "config.yaml").write_text(costly)
         flags = f"--endpoints={','.join(setup.addresses)}", f"--config-file={config}"
         picker = await stack.start_picker(*flags, "--secure-serving=false")
         await setup.start_envoy(DUPLEX, picker.grpc_port)

@@ -9,22 +9,12 @@ import aiohttp
 from aiohttp import web
 
 from tests.support.backend import SSE, held
-from tests.support.plugins import config_text, entry
+from tests.support.plugins import config_text, costly_chunks, entry
 from tests.support.stack import CHAT, chat
 from tests.support.waiting import until
 
 REASON = "x-llm-d-request-dropped-reason"
 BUFFERED = "llm_d_epp_buffered_body_bytes"
-COSTLY_CHUNKS = """
-import time
-from epp.api import Plugin
-
-class Costly(Plugin):
-    def on_chunk(self, request, response, chunk):
-        done = time.monotonic() + 0.004
-        while time.monotonic() < done:
-            pass
-"""
 
 
 def queueing(slots, **flow):
@@ -60,8 +50,7 @@ async def test_more_chunks_than_it_can_carry_cost_new_requests_and_no_running_st
     async def served():
         return not await refusal()
 
-    (stack.directory / "costly.py").write_text(COSTLY_CHUNKS)
-    await stack.start(config=config_text("costly:Costly"))
+    await stack.start(config=costly_chunks(stack.directory, 0.004, "monotonic"))
     stack.script(tokens)
     running = [stack.launch(chat(stream=True), headers={"x-stream": str(n)}) for n in range(24)]
     await until(busy)

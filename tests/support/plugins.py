@@ -14,6 +14,16 @@ from tests.support.internals import (
 
 HEAD = {"apiVersion": "llm-d.ai/v1alpha1", "kind": "EndpointPickerConfig"}
 make, endpoint, request = testing.make_plugin, testing.make_endpoint, testing.make_request
+_COSTLY = """
+import time
+from epp.api import Plugin
+
+class Costly(Plugin):
+    def on_chunk(self, request, response, chunk):
+        done = time.{clock}() + {seconds}
+        while time.{clock}() < done:
+            pass
+"""
 
 
 def config_text(*plugins, **sections):
@@ -24,6 +34,12 @@ def config_text(*plugins, **sections):
 
 def entry(kind, name=None, **parameters):
     return {"type": kind, "name": name or kind, "parameters": parameters}
+
+
+def costly_chunks(directory, seconds, clock):
+    """A config whose plugin spins on each chunk, for `seconds` by that clock of `time`'s."""
+    (directory / "costly.py").write_text(_COSTLY.format(seconds=seconds, clock=clock))
+    return config_text("costly:Costly")
 
 
 def written(producer, key, asked):
