@@ -1,10 +1,18 @@
+import re
+import shlex
 import subprocess
 
 import pytest
 import yaml
 
 from tests.cli.commands import EPP
-from tests.support.internals import ServeFlags, find_envoy, write_hosts
+from tests.support.internals import (
+    EnvoyConfigFlags,
+    ServeFlags,
+    find_envoy,
+    run_command,
+    write_hosts,
+)
 
 
 def envoy_config(directory, *flags):
@@ -52,6 +60,19 @@ def test_a_file_that_cannot_be_written_is_named(tmp_path, wrong):
     assert result.stderr.startswith(f"error: {wrong.partition('=')[0]}")
 
 
+def test_the_printed_command_gives_the_picker_every_flag_that_both_have(tmp_path, capsys):
+    shared = EnvoyConfigFlags.model_fields.keys() & ServeFlags.model_fields.keys()
+    given = [
+        *("--endpoints=127.0.0.1:8000,127.0.0.1:8001", f"--eds-file={tmp_path}/my hosts.yaml"),
+        *("--upload-timeout=1m30s", "--max-body-size=1Mi", "--max-buffered-size=5000000"),
+        *("--grpc-port=9100", "--secure-serving=false"),
+    ]
+    run_command("envoy-config", [*given, "--retries=1"])
+    [command] = re.findall(r"^#   epp (.*)", capsys.readouterr().out, re.MULTILINE)
+    picker, envoy = ServeFlags.parse(shlex.split(command)), EnvoyConfigFlags.parse(given)
+    assert picker.model_dump(include=shared) == envoy.model_dump(include=shared)
+
+
 def test_the_defaults_fit_a_picker_with_its_own_defaults(tmp_path):
     printed = envoy_config(tmp_path).stdout
     picker = ServeFlags.parse(["--endpoints=127.0.0.1:8000"], command="epp")
@@ -59,7 +80,7 @@ def test_the_defaults_fit_a_picker_with_its_own_defaults(tmp_path):
     [host] = cluster["load_assignment"]["endpoints"][0]["lb_endpoints"]
     assert host["endpoint"]["address"]["socket_address"]["port_value"] == picker.grpc_port
     assert ("transport_socket" in cluster) == picker.secure_serving
-    assert f"--eds-file {tmp_path / 'eds.yaml'}\n" in printed
+    assert f"--eds-file={tmp_path / 'eds.yaml'}\n" in printed
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ async def test_a_printed_bootstrap_does_the_same(ca, serve, tmp_path, capsys):
         run_command("envoy-config", [*shared, *ports])
         text = capsys.readouterr().out
         assert KEY not in text + stack.eds_file.read_text()
-        assert f"epp --endpoints https://localhost:{known.port} --eds-file" in text
+        assert f"epp --endpoints=https://localhost:{known.port} --eds-file" in text
         envoy = await stack.enter_async_context(running_envoy(yaml.safe_load(text), tmp_path))
         for _ in range(10):
             url = f"http://127.0.0.1:{envoy.port}{CHAT}"

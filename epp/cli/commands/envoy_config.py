@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
@@ -13,12 +12,13 @@ from pydantic import AfterValidator, Field
 from epp.api import Duration
 from epp.api.params import Port, Quantity
 from epp.base.usage import UsageError, flag
-from epp.core.headers import MOST_RETRIES
 from epp.envoy.bootstrap import Bootstrap
 from epp.envoy.hosts import write_hosts
 from epp.server.access import AccessFlags, ServerAccess
+from epp.server.settings import Settings
 from epp.server.static_endpoints import Addresses
 
+from ..envoy_flags import EnvoyFlags, IpAddress, check_ip
 from ..flags import Flags
 from ..https import checked_certificate
 
@@ -33,42 +33,23 @@ _HEADER = """\
 """
 
 
-def _check_ip(text: str) -> str:
-    try:
-        return str(ip_address(text))
-    except ValueError:
-        raise ValueError("expected an IP address, such as 127.0.0.1 or 0.0.0.0") from None
-
-
 def _check_host(text: str) -> str:
     # A name, unlike an IPv6 address, has no colon.
     if ":" in text or not re.fullmatch(r"[\w.-]+", text, re.ASCII):
         try:
-            return _check_ip(text)
+            return check_ip(text)
         except ValueError:
             raise ValueError("expected an IP address or a DNS name, without a port") from None
     return text
 
 
-IpAddress = Annotated[str, AfterValidator(_check_ip)]
-Retries = Annotated[int, Field(ge=0, le=MOST_RETRIES)]
-
-
-class EnvoyConfigFlags(Flags, AccessFlags):
+class EnvoyConfigFlags(Flags, AccessFlags, EnvoyFlags):
     """Print an Envoy bootstrap that asks the picker, and fails over along its list."""
 
     model_config = Flags.model_config
 
-    full_duplex: bool = False
-    """Send every response chunk through the picker, as gateways do."""
     listen_address: IpAddress = Bootstrap.listen_address
     """The address on which Envoy takes requests. 0.0.0.0 opens it to the network."""
-    port: Port = Bootstrap.port
-    """The port on which Envoy takes requests."""
-    tls_cert: Path | None = None
-    """Serve HTTPS, with the certificate in this PEM file and any chain after it."""
-    tls_key: Path | None = None
-    """A PEM file with that certificate's key, unencrypted."""
     admin_port: Port = Bootstrap.admin_port
     """The port of Envoy's admin interface, which is always on loopback."""
     picker_address: Annotated[str, AfterValidator(_check_host)] = Bootstrap.picker_address
@@ -83,13 +64,6 @@ class EnvoyConfigFlags(Flags, AccessFlags):
     """Envoy's memory is bounded at twice this, plus 512Mi. Give the picker the same."""
     upload_timeout: Duration = Field(default=Bootstrap.upload_timeout, gt=0)
     """In lean mode, a request that has not arrived whole after four times this gets 408."""
-    retries: Retries = Bootstrap.retries
-    """More endpoints to try after a refused connection, a reset before the headers or a 503."""
-    first_byte_timeout: Duration = Bootstrap.first_byte_timeout
-    """Try the next endpoint if one sends no headers for this long. 0 is off.
-
-    A non-streamed answer sends its headers last, so this limits the whole of it.
-    """
     endpoints: Addresses = Field(default_factory=list)
     """The picker's --endpoints. Needed only if some are https://, to verify their names."""
     eds_file: Path = Path("eds.yaml")
@@ -100,18 +74,7 @@ class EnvoyConfigFlags(Flags, AccessFlags):
 
 def main(flags: EnvoyConfigFlags) -> int:
     eds_file = flags.eds_file.absolute()
-    for_picker = {
-        "endpoints": ",".join(flags.endpoints) or "HOST:PORT,...",
-        "eds_file": eds_file,
-        **flags.model_dump(
-            include=AccessFlags.model_fields.keys() - {"endpoints"}, exclude_defaults=True
-        ),
-    }
-    picker = ["epp"]
-    for name, value in for_picker.items():
-        if not str(value).isprintable():  # it goes in a comment
-            raise UsageError(f"{flag(name)}: the value has a control character; choose another")
-        picker += [flag(name), str(value)]
+    picker = _picker_command(flags, eds_file)
     access = ServerAccess(flags)
     bootstrap = Bootstrap(
         eds_file,
@@ -132,16 +95,8 @@ def main(flags: EnvoyConfigFlags) -> int:
         server_ca_file=access.ca_file,
         server_key_in=flags.server_api_key_file or flags.server_api_key_env,
     )
-    if flags.grpc_port != Bootstrap.picker_port:
-        picker.append(f"--grpc-port={flags.grpc_port}")
-    if flags.max_body_size != Bootstrap.max_body_bytes:
-        picker.append(f"--max-body-size={flags.max_body_size}")
-    if flags.max_buffered_size != Bootstrap.max_buffered_bytes:
-        picker.append(f"--max-buffered-size={flags.max_buffered_size}")
-    if not flags.secure_serving:
-        picker.append("--secure-serving=false")
     mode = "full-duplex" if flags.full_duplex else "lean"
-    text = _HEADER.format(mode=mode, picker=shlex.join(picker), port=flags.port)
+    text = _HEADER.format(mode=mode, picker=picker, port=flags.port)
     # Through JSON, so that parts used twice are written out, not as YAML aliases.
     text += yaml.safe_dump(json.loads(json.dumps(bootstrap.render())), sort_keys=False)
     if flags.output:
@@ -149,6 +104,21 @@ def main(flags: EnvoyConfigFlags) -> int:
     else:
         print(text, end="")
     return 0
+
+
+def _picker_command(flags: EnvoyConfigFlags, eds_file: Path) -> str:
+    """The command of a picker that agrees with this Envoy."""
+    shared = {"endpoints": ",".join(flags.endpoints) or "HOST:PORT,...", "eds_file": eds_file}
+    # A flag that both have means the same to both, and has the same default.
+    others = Settings.model_fields.keys() - shared.keys()
+    shared |= flags.model_dump(include=others, exclude_defaults=True)
+    words = ["epp"]
+    for name, value in shared.items():
+        text = json.dumps(value) if isinstance(value, bool) else str(value)
+        if not text.isprintable():  # it goes in a comment
+            raise UsageError(f"{flag(name)}: the value has a control character; choose another")
+        words.append(f"{flag(name)}={shlex.quote(text)}")
+    return " ".join(words)
 
 
 def _write(text: str, output: Path, eds_file: Path) -> None:

@@ -22,8 +22,8 @@ from epp.envoy.process import Envoy, EnvoyError, running_envoy
 from epp.server import app, logs
 
 from .. import local
+from ..envoy_flags import EnvoyFlags, IpAddress
 from ..https import checked_certificate
-from .envoy_config import IpAddress, Retries
 from .serve import ServeFlags
 
 log = logging.getLogger(__name__)
@@ -34,24 +34,11 @@ _MAX_ENVOY_WORKERS = 4
 _KEY_VARIABLE = "SERVER_API_KEY"
 
 
-class UpFlags(ServeFlags):
+class UpFlags(ServeFlags, EnvoyFlags):
     """Run Envoy and the picker together, in front of your own model servers."""
 
-    port: Port = 8080
-    """The port on which Envoy takes requests."""
-    tls_cert: Path | None = None
-    """Serve HTTPS, with the certificate in this PEM file and any chain after it."""
-    tls_key: Path | None = None
-    """A PEM file with that certificate's key, unencrypted."""
-    full_duplex: bool = False
-    """Send every response chunk through the picker, as gateways do."""
-    retries: Retries = Bootstrap.retries
-    """More endpoints to try after a refused connection, a reset before the headers or a 503."""
-    first_byte_timeout: Duration = Bootstrap.first_byte_timeout
-    """Try the next endpoint if one sends no headers for this long. 0 is off.
+    model_config = ServeFlags.model_config
 
-    A non-streamed answer sends its headers last, so this limits the whole of it.
-    """
     bind_address: IpAddress = _LOOPBACK
     """Where Envoy and metrics listen. The gRPC ports and Envoy's admin stay on loopback."""
     grpc_port: Port = 0
