@@ -21,8 +21,9 @@ def load(settings: Settings, file_text: str) -> LoadedConfig:
         loaded = load_config_file(DEFAULT_FILE, old_flags)
     if settings.endpoints or loaded.config.data_layer.discovery or not settings.pool_name:
         for kind in defaults.WITHOUT_INFERENCE_POOL:
-            if all(kind not in (plugin.type, plugin.name) for plugin in loaded.config.plugins):
-                _add_plugin(loaded, kind)
+            _add_unless_declared(loaded, kind)
+    if settings.hold_sessions:
+        _add_unless_declared(loaded, "session-hold-policy")
     if trace := settings.record_trace:
         _check_writable("--record-trace", trace)
         _add_plugin(loaded, "trace-recorder", path=str(trace))
@@ -38,6 +39,11 @@ def _check_writable(flag: str, path: Path) -> None:
         path.open("ab").close()
     except OSError as error:
         raise UsageError(f"{flag}: {error}; name a writable file") from None
+
+
+def _add_unless_declared(loaded: LoadedConfig, kind: str) -> None:
+    if all(kind not in (plugin.type, plugin.name) for plugin in loaded.config.plugins):
+        _add_plugin(loaded, kind)
 
 
 def _add_plugin(loaded: LoadedConfig, kind: str, **parameters: str) -> None:

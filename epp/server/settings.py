@@ -85,6 +85,8 @@ class Settings(AccessFlags, OldFlags):
     """Put every candidate's total score in the envoy.lb metadata."""
     response_sample_rate: float = Field(default=0.05, ge=0, le=1)
     """In lean mode, the share of responses to observe for token and first-token metrics."""
+    hold_sessions: bool = False
+    """Hold long, uncached prompts until a cache has room, so that agents' sessions keep theirs."""
     record_trace: Path | None = None
     """Append the traffic's lengths and salted hashes to this file, for `epp simulate`."""
     access_log: Path | None = None

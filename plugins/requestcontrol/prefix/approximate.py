@@ -38,15 +38,24 @@ class ApproxPrefixParams(api.Params):
 
 
 @dataclass(slots=True)
-class _Prompts:
-    """One request's hashed prompts, and how much of them each endpoint has."""
+class HashedPrompts:
+    """One request's hashed prompts, and how much of them each endpoint had."""
 
+    producer: "ApproxPrefixProducer"
+    """It can match the chains again, when the prompts are gone."""
     chains: list[Chain]
     unmatched: int
     """Tokens past the limit. They still take room in the engine's cache."""
     match: api.PrefixMatch
     previous: Turn | None
     pin: Pin | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.match.total + self.unmatched
+
+
+HASHED_PROMPTS = api.Key[HashedPrompts]("hashed prompts", "approx-prefix-cache-producer")
 
 
 class ApproxPrefixProducer(api.Producer):
@@ -60,7 +69,8 @@ class ApproxPrefixProducer(api.Producer):
         self._tokens = self.host.reads(api.TOKENS)
         self._output = self.host.writes(api.PREFIX_MATCH)
         self._previous = self.host.writes(PREVIOUS_TURN)
-        self._prompts = api.Slot[_Prompts]()
+        self._hashed = self.host.writes(HASHED_PROMPTS)
+        self._prompts = api.Slot[HashedPrompts]()  # the same, kept until the request ends
         self._mirror = self.host.keep(Mirror)
         self._tuned = self.host.keep(list[int])
         self._capacities = self.host.keep(dict[api.Endpoint, Capacity])
@@ -87,7 +97,9 @@ class ApproxPrefixProducer(api.Producer):
         match = api.PrefixMatch(total, self.match(chains))
         previous = self._sessions.previous(chains[0])
         self._output.set(request, match)
-        self._prompts.set(request, _Prompts(chains, tokens.count - total, match, previous))
+        prompts = HashedPrompts(self, chains, tokens.count - total, match, previous)
+        self._prompts.set(request, prompts)
+        self._hashed.set(request, prompts)
         if previous:
             self._previous.set(request, previous)
         else:
@@ -143,7 +155,7 @@ class ApproxPrefixProducer(api.Producer):
             self._release(prompts, prompts.pin, response)
         self._accuracy.settle(request, response)
 
-    def _release(self, prompts: _Prompts, pin: Pin, response: api.Response) -> None:
+    def _release(self, prompts: HashedPrompts, pin: Pin, response: api.Response) -> None:
         """The engine held these blocks until now, and frees them with its output behind them."""
         endpoint, chains = pin.endpoint, prompts.chains
         capacity = self.capacity(endpoint)
