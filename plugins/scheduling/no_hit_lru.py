@@ -34,9 +34,12 @@ class NoHitLruScorer(Scorer):
             return [0.5] * len(endpoints)
         if len(endpoints) == 1:
             return [1.0]
-        order = [*(e for e in endpoints if e not in self._used), *self._used]
+        # Only candidates are ranked, or those of another profile or model would push them all to 0.
+        candidates = set(endpoints)
+        order = [e for e in endpoints if e not in self._used]
+        order += [e for e in self._used if e in candidates]
         ranks = {e: rank for rank, e in enumerate(order)}
-        return [max(0, 1 - ranks[e] / (len(endpoints) - 1)) for e in endpoints]
+        return [1 - ranks[e] / (len(endpoints) - 1) for e in endpoints]
 
     def on_routed(self, request: Request, response: Response) -> None:
         if not self._cold.pop(request):

@@ -58,6 +58,16 @@ async def test_no_hit_lru_rotates_cold_prompts_and_ignores_warm_ones():
     assert scores(await rig.send("6" + LONG)) == [1, 0]
 
 
+async def test_no_hit_lru_ranks_only_the_candidates():
+    a, b, c, d = endpoints = [endpoint(name) for name in "abcd"]
+    labels = entry("label-selector-filter", matchLabels={"wanted": "yes"})
+    a.labels = b.labels = c.labels = d.labels = {"wanted": "yes"}
+    rig = Rig(labels, "no-hit-lru-scorer", endpoints=endpoints)
+    assert [(await rig.send(n + LONG)).response.endpoint for n in "1234"] == endpoints
+    a.labels = b.labels = {}
+    assert scores(await rig.send("5" + LONG)) == [1, 0]
+
+
 async def test_context_length():
     ranges = ("0-2048", "1024-1024", "2024-9000", None, "9-1", "long")
     endpoints = labelled("llm-d.ai/context-length-range", *ranges)

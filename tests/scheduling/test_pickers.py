@@ -1,11 +1,12 @@
 """The generator is seeded, and the tolerance is over three standard deviations."""
 
 from collections import Counter
-from itertools import permutations
+from itertools import combinations, permutations
 
 import pytest
 
-from tests.support.plugins import endpoint, make, request
+from tests.support.flights import Rig
+from tests.support.plugins import endpoint, entry, make, request
 
 DRAWS = 6000
 
@@ -59,3 +60,30 @@ def test_weighted_draws_are_without_replacement():
 def test_max_num_of_endpoints(kind, wanted, count):
     orders = shares(kind, [1, 1, 0], wanted, draws=50)
     assert {(len(order), len(set(order))) for order in orders} == {(count, count)}
+
+
+@pytest.mark.parametrize("roles", [("prefill", "prefill", "decode", "decode"), ("both", "both")])
+async def test_round_robin_in_two_profiles_gives_each_its_turns(roles):
+    servers = [endpoint(str(n), {"llm-d.ai/role": role}) for n, role in enumerate(roles)]
+    stages = "prefill", "decode"
+    rig = Rig(
+        *("prefill-filter", "decode-filter", "round-robin-picker", "always-disagg-pd-decider"),
+        entry("disagg-profile-handler", deciders={"prefill": "always-disagg-pd-decider"}),
+        endpoints=servers,
+        schedulingProfiles=[{"name": s, "plugins": [{"pluginRef": f"{s}-filter"}]} for s in stages],
+    )
+    picks = [(await rig.send()).request.picks for _ in range(8)]
+    assert Counter(each["prefill"][0] for each in picks) == dict.fromkeys(servers[:2], 4)
+    assert Counter(each["decode"][0] for each in picks) == dict.fromkeys(servers[-2:], 4)
+
+
+def test_round_robin_keeps_a_sets_turns_among_ever_new_sets_which_also_spread():
+    picker, asked = make("round-robin-picker"), request()
+    steady, others = [endpoint("a"), endpoint("b")], [endpoint(str(n)) for n in range(21)]
+    picked, places = Counter(), Counter()
+    for passing in combinations(others, 3):  # 1,330 sets, which is more than it remembers
+        picked[picker.pick(asked, steady, [0, 0])[0]] += 1
+        places[passing.index(picker.pick(asked, passing, [0, 0, 0])[0])] += 1
+    assert picked == dict.fromkeys(steady, 665)
+    assert sorted(places.values()) == [443, 443, 444]
+    assert len(picker._turns) == 1024
