@@ -1,6 +1,6 @@
 """Made-up traces. Arrivals are random, about one a second until a rate is chosen."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, count, islice
 from math import ceil, log
 from operator import attrgetter
@@ -61,13 +61,18 @@ def shared_prefix(requests: int, seed: int) -> Trace:
     return trace
 
 
-def no_sharing(requests: int, seed: int) -> Trace:
-    """Prompts that have nothing in common."""
+def no_sharing(requests: int, seed: int, prompt: int = 3000, output: int = 200) -> Trace:
+    """Prompts that have nothing in common. The lengths are medians."""
     make, trace = _TraceMaker(seed), []
     for at in make.arrivals(requests):
-        size = make.length(3000)
-        trace.append(_request(at, size, make.length(200), make.extend([], size)))
+        size = make.length(prompt)
+        trace.append(_request(at, size, make.length(output), make.extend([], size)))
     return trace
+
+
+def long_output(requests: int, seed: int) -> Trace:
+    """Short prompts with nothing in common, whose answers are most of the load."""
+    return no_sharing(requests, seed, prompt=300, output=700)
 
 
 def agents(sessions: int, seed: int) -> Trace:
@@ -90,4 +95,9 @@ def agents(sessions: int, seed: int) -> Trace:
     return trace
 
 
-WORKLOADS = {"multi-turn": multi_turn, "shared-prefix": shared_prefix, "no-sharing": no_sharing}
+WORKLOADS: dict[str, Callable[[int, int], Trace]] = {
+    "multi-turn": multi_turn,
+    "shared-prefix": shared_prefix,
+    "no-sharing": no_sharing,
+    "long-output": long_output,
+}

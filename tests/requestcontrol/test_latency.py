@@ -78,7 +78,7 @@ def test_prefill_load_is_released_by_estimate_where_no_first_token_will_come(
         flight.respond(headers, "", observed)
         assert server.backlog > 2000
         await asyncio.sleep(5)
-        assert (server.backlog == 0, server.context) == (released, 2000)
+        assert (server.backlog == 0, server.context) == (released, 2000 + 512)
         flight.finish()
         assert (server.backlog, server.context, server.waiting) == (0, 0, 0)
 

@@ -71,6 +71,16 @@ def test_the_default_policy_beats_upstreams_on_each_workload(workload):
     assert ours.prediction_error_s < ours.running_mean_error_s
 
 
+def test_short_prompts_with_long_answers_do_not_crowd_onto_some_engines():
+    scenario = Scenario(WORKLOADS["long-output"](1500, 0), rate=36, replicas=3)
+    ours, theirs = (
+        replay(scenario, load_config_file(POLICIES[name]))
+        for name in ("default", "upstream-default")
+    )
+    assert ours.ttft_mean_s < theirs.ttft_mean_s
+    assert ours.ttft_p99_s < theirs.ttft_p99_s
+
+
 def test_the_search_ends_at_the_edge_of_the_slo():
     trace, config = WORKLOADS["no-sharing"](300, 0), load_config_file(POLICIES["round-robin"])
 

@@ -58,7 +58,9 @@ class SimulateFlags(Flags):
     """JSON Lines or CSV, gzipped or not, such as `epp --record-trace` writes."""
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     """What the trace's times count. Without it, that is worked out and printed."""
-    workload: Literal["multi-turn", "agents", "shared-prefix", "no-sharing"] = "multi-turn"
+    workload: Literal["multi-turn", "agents", "shared-prefix", "no-sharing", "long-output"] = (
+        "multi-turn"
+    )
     """A made-up trace, in place of --trace."""
     requests: int = Field(default=4000, ge=10, le=1_000_000)
     """The length of a made-up trace. With --sessions, the turns to measure (12000 or more)."""

@@ -7,6 +7,8 @@ from epp.api import Endpoint
 FIRST_GUESS = 50e-6  # seconds for a token of prefill, until there are samples
 # Beside tokens, a request costs something however short it is, or unreadable.
 LEAST_WORK = 16.0
+_FIRST_OUTPUT_GUESS = 512.0  # tokens
+_LONGEST_OUTPUT = 32_768  # that is believed, so that one wild count does not skew the mean
 _ATTENTION_DOUBLES_AT = 32_768
 _KEEP = 0.99  # of the past, at each sample
 _POOL_WEIGHT = 5  # samples' worth of belief that an endpoint is like the pool
@@ -56,7 +58,7 @@ class Server:
     """When the oldest of those is thought to have started."""
     waiting: int = 0
     context: int = 0
-    """The prompt tokens of all its requests."""
+    """The tokens of all its requests: their prompts, and the output expected of them."""
     _peers: tuple[int, int, int] = (0, 0, 0)
     """Other replicas' part of `waiting`, `backlog` and `context`."""
     _samples: float = 0.0
@@ -117,6 +119,9 @@ class LatencyModel:
         self.decode = Line()
         """Seconds for all later tokens, by the same."""
         self.typical_size = 0.0
+        """The mean of what a request adds to an endpoint's context."""
+        self.typical_output = _FIRST_OUTPUT_GUESS
+        """The mean tokens of the answers that were observed."""
         self._by_base_model: dict[str, LatencyModel] = {}
 
     def of(self, endpoint: Endpoint) -> "LatencyModel":
@@ -138,3 +143,6 @@ class LatencyModel:
         expected = self.first_token.base + self.rate * work
         self.first_token.learn(work, min(seconds, 3 * expected))
         server.learn(work, seconds, self.first_token, self.rate)
+
+    def learn_output(self, tokens: int) -> None:
+        self.typical_output += (min(tokens, _LONGEST_OUTPUT) - self.typical_output) / 20

@@ -86,10 +86,12 @@ class PredictedLatencyProducer(api.Producer):
         for endpoint in (decoder, prefiller):
             forecast.server(endpoint).runs(endpoint.base_model)
         model, seconds = self._model.of(prefiller), forecast.prefill_seconds(prefiller)
+        # Were prompts alone counted, short ones would look free, and crowd onto a few endpoints.
+        output = round(model.typical_output)
         job = _Job(
             model,
             forecast.server(decoder),
-            forecast.size,
+            forecast.size + output,
             forecast.server(prefiller),
             forecast.work(prefiller),
             seconds / (model.rate * forecast.server(prefiller).pace),
@@ -145,7 +147,10 @@ class PredictedLatencyProducer(api.Producer):
         job.model.decode.learn(job.context, decoding / job.decoder.pace)
         if not self.params.streaming_mode:
             self._metrics.outcome(request, "ttft", job.ttft, seconds)
-        later_tokens = (response.usage.output_tokens or response.chunks) - 1
+        output = response.usage.output_tokens or (response.chunks if response.streaming else 0)
+        if output > 0:
+            job.model.learn_output(output)
+        later_tokens = output - 1
         if response.streaming and later_tokens > 0:
             job.model.token_gap.learn(job.context, decoding / later_tokens / job.decoder.pace)
             if self.params.streaming_mode:
