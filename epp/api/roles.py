@@ -115,8 +115,8 @@ class ProfileHandler(Plugin, ABC):
         """Return the destination. `run(profile)` gives its picks, or raises `Rejected`.
 
         Runs after `admit`. A `Rejected` that it lets out refuses the request, and a failure of its
-        own gives 500. Let any other exception of `run` pass: the request then waits for room, and
-        this runs again.
+        own gives 500. If `run` raises anything else, the request waits for room whatever this does,
+        and this runs again.
         """
 
 

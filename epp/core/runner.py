@@ -30,6 +30,7 @@ class PipelineRunner:
         """Have the queue and the plugins follow the pool, and start the plugins' own work."""
         pool = self.runtime.pool
         pool.listeners += [self.queue.pool_changed, self._pool_changed]
+        pool.health.on_change = self.queue.health_changed
         pool.on_report = lambda: self.queue.wake(AFTER_SCRAPE)
         self.runtime.telemetry.samplers.append(self.queue.sample)
         self._start_plugins()

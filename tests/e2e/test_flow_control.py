@@ -155,3 +155,24 @@ async def test_a_drain_has_a_deadline_and_refuses_what_still_waits(either_stack)
     reply = await queued
     assert (reply.status, reply.headers[REASON]) == (503, "rejected-shutting-down")
     assert await stack.picker.exited() == 0
+
+
+async def test_requests_wait_for_the_servers_in_use_and_go_where_the_room_is(stack):
+    first, second, drained = [await stack.add_backend() for _ in range(3)]
+    drained.labels = {"epp/draining": "true"}
+    discovery, layer = stack.list_endpoints(stack.backends)
+    config = config_text(
+        discovery,
+        entry("concurrency-detector", maxConcurrency=1),
+        dataLayer=layer,
+        featureGates=["flowControl"],
+        flowControl={"saturationDetector": {"pluginRef": "concurrency-detector"}},
+    )
+    await stack.start(config=config)
+    first.handler, second.handler = held(asyncio.Event()), held(release := asyncio.Event())
+    for _ in range(8):
+        stack.launch()
+    await stack.picker.reaches(QUEUED, 6)
+    release.set()
+    await until(lambda: len(stack.seen) == 8)
+    assert [len(backend.seen) for backend in stack.backends] == [1, 7, 0]

@@ -214,3 +214,170 @@ def test_no_request_waits_while_one_of_its_candidates_has_room(history):
                 assert all(e.in_flight for e in subsets[waiting] if e in pool)
 
     run_in_virtual_time(play())
+
+
+@virtual
+async def test_a_queue_that_one_model_has_filled_refuses_none_that_need_not_wait():
+    gate = Gate(own(ByModel), maxRequests=1)
+    gate.set_pool([endpoint("big"), endpoint("small")])
+    for name in ("big 1", "big 2", "big 3", "small 1", "small 2"):
+        await gate.send(name, model=name.split()[0])
+    assert gate.order == ["big 1", "small 1"]
+    assert gate.refused == dict.fromkeys(["big 3", "small 2"], (429, "rejected-saturated"))
+
+
+@virtual
+async def test_a_new_endpoint_is_offered_past_a_request_that_cannot_use_it():
+    gate, pool = Gate(), [endpoint("a"), endpoint("b")]
+    gate.set_pool(pool[:1])
+    await gate.send("first")
+    await gate.send("only a", subset=pool[:1])
+    await gate.send("either")
+    gate.set_pool(pool)
+    await asyncio.sleep(0.01)
+    assert gate.order == ["first", "either"]
+
+
+@pytest.mark.parametrize("state", ["loading", "on trial"])
+@virtual
+async def test_the_room_on_a_recovered_endpoint_goes_by_priority(state):
+    gate, pool = Gate(), [endpoint("a"), endpoint("b")]
+    gate.set_pool(pool)
+    host = gate.runner.pipeline.plugins["max-score-picker"].host
+    host.set_health(pool[1], state, "test")
+    for number in range(4):
+        await gate.send(number, "high")
+    host.set_health(pool[1], "ready")
+    await gate.send("low", "low")
+    assert gate.order == [0, 1]
+    await gate.end(1)
+    assert gate.order == [0, 1, 2]
+
+
+def taking_turns(*plugins, **more):
+    policy = "round-robin-fairness-policy"
+    return Gate(policy, *plugins, defaultPriorityBand={"fairnessPolicyRef": policy}, **more)
+
+
+@virtual
+async def test_flows_share_the_room_on_a_new_endpoint():
+    gate, pool = taking_turns(slots=4), [endpoint("full", in_flight=4), endpoint("new")]
+    gate.set_pool(pool[:1])
+    for number, flow in enumerate("aaaaabb"):
+        await gate.send(f"{flow}{number}", flow=flow)
+    gate.set_pool(pool)
+    await asyncio.sleep(0.01)
+    assert sorted(name[0] for name in gate.order) == list("aabb")
+
+
+@virtual
+async def test_flows_take_turns_at_each_model():
+    gate = taking_turns(own(ByModel))
+    gate.set_pool([endpoint("big"), endpoint("small")])
+    for model, flows in ("big", "aaaaabbbb"), ("small", "yyyyyzzzz"):
+        for number, flow in enumerate(flows):
+            await gate.send(f"{flow}{number}", flow=flow, model=model)
+    await gate.finish(8)
+    assert sorted(name[0] for name in gate.order[2:]) == list("aabbyyzz")
+
+
+class Forgiving(api.ProfileHandler):
+    def route(self, request, run):
+        try:
+            return run("decode")
+        except Exception:
+            raise api.Rejected(503, "no decoder") from None
+
+
+@virtual
+async def test_a_handler_that_catches_everything_does_not_end_a_wait():
+    profiles = [profile("decode", "decode-filter")]
+    gate = Gate(own(Forgiving), "decode-filter", profiles=profiles)
+    gate.set_pool([endpoint(role, {ROLE: role}) for role in ("prefill", "decode")])
+    for number in range(2):
+        await gate.send(number)
+    await gate.finish()
+    assert (gate.order, gate.refused) == ([0, 1], {})
+
+
+class EarlyWriter(api.Producer):
+    found: ClassVar = []
+
+    def setup(self):
+        self.tenant = self.host.writes(api.Key("tenant", ""))
+
+    def on_request(self, request):
+        self.tenant.set(request, request.fairness_id)
+
+    def produce(self, request, endpoints):
+        pass
+
+    def on_routed(self, request, response):
+        self.found.append(self.tenant.get(request))
+
+
+@virtual
+async def test_data_shared_before_the_producers_ran_outlasts_a_wait():
+    gate = Gate(own(EarlyWriter))
+    for flow in "ab":
+        await gate.send(flow, flow=flow)
+    await gate.finish()
+    assert EarlyWriter.found == ["a", "b"]
+
+
+class Garbled(api.SaturationDetector, api.Filter):
+    def saturation(self, endpoints, released):
+        return endpoints[0].in_flight
+
+    def filter(self, request, endpoints):
+        return [[e] for e in endpoints]
+
+
+@virtual
+async def test_a_detector_whose_filter_is_broken_does_not_stop_the_queue():
+    gate = Gate(detector={"type": own(Garbled), "name": "garbled"})
+    for number in range(2):
+        await gate.send(number)
+    await gate.finish()
+    assert gate.order == [0, 1]
+
+
+class Stopwatch(api.Plugin):
+    screened_at: ClassVar = []
+
+    def screen(self, request, endpoints):
+        self.screened_at.append(self.host.now())
+        return endpoints
+
+
+@pytest.mark.parametrize(("subsets", "looks"), [(True, 2), (False, 0)])
+@virtual
+async def test_large_bodies_that_wait_are_read_again_seldom_and_one_at_a_time(subsets, looks):
+    gate = Gate(own(Stopwatch), "passthrough-parser")
+    gate.set_pool(pool := [endpoint(name, in_flight=1) for name in "ab"])
+    for each in pool:
+        await gate.send(each.name, text="x" * (4 << 20), subset=[each] if subsets else None)
+    await asyncio.sleep(0.5)
+    Stopwatch.screened_at.clear()
+    await asyncio.sleep(1.1)
+    assert len(set(Stopwatch.screened_at)) == len(Stopwatch.screened_at) == looks
+
+
+class OnlyA(api.Filter):
+    def filter(self, request, endpoints):
+        return [e for e in endpoints if e.name == "a"]
+
+
+@virtual
+async def test_an_offer_that_fails_is_not_repeated_at_each_scrape():
+    gate = Gate(own(ByModel), own(OnlyA), profiles=[profile("default", own(OnlyA))])
+    gate.set_pool(pool := [endpoint("a", in_flight=1), endpoint("also")])
+    await gate.send("waits", model="a")
+    pool[0].in_flight, pool[1].in_flight, ByModel.screened = 0, 5, 0
+    for _ in range(20):
+        gate.runtime.pool.report(pool[0], api.Reading(0, 0, 0.0))
+        await asyncio.sleep(0.02)
+    assert ByModel.screened <= 2
+    pool[1].in_flight = 0
+    await asyncio.sleep(0.3)
+    assert gate.order == ["waits"]

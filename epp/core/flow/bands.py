@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
 from operator import attrgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from epp.api import Endpoint, Request
 
@@ -18,8 +18,16 @@ _ORDER = attrgetter("order")
 
 Needs = frozenset[tuple[Endpoint, ...]]
 """Groups of endpoints, such as the prefill and the decode servers. Each must have room."""
-LaneKey = tuple[Needs | None, bool]
-"""What its requests need, or None for the shared lane; and whether they are held."""
+
+
+class LaneKey(NamedTuple):
+    """What the requests of a lane have in common."""
+
+    needs: Needs | None
+    """None for the shared lane."""
+    held: bool
+    generation: int
+    """That of `Bands` when their needs were found."""
 
 
 class Waiter(Protocol):
@@ -78,11 +86,11 @@ class Lane:
     """Only those that have requests, each in order."""
     heads: dict[str, tuple[float, int]] = field(default_factory=dict)
     in_doubt: bool = False
-    """Whether its requests may have gained candidates that their needs do not name."""
+    """Whether to offer the pool to its first request, even if its needs are not met."""
 
     @property
     def held(self) -> bool:
-        return self.key[1]
+        return self.key.held
 
     def first(self) -> Ticket:
         return self.flows[min(self.heads, key=self.heads.__getitem__)][0]
@@ -113,13 +121,17 @@ class Lane:
 class Bands(dict[int, dict[LaneKey, Lane]]):
     """All waiting requests: each priority's lanes. No band or lane is empty."""
 
+    generation = 0
+    """Raised when an endpoint joins or recovers. Any request of an older lane may have use for it,
+    so each gets an offer, and moves to a new lane if it must wait on."""
+
     def add(self, ticket: Ticket) -> None:
         lanes = self.setdefault(ticket.request.priority, {})
-        key: LaneKey = ticket.needs, ticket.held
-        if key not in lanes and len(lanes) >= MAX_LANES:
-            key = None, ticket.held
+        key = LaneKey(ticket.needs, ticket.held, self.generation)
+        if key not in lanes and sum(k.generation == key.generation for k in lanes) >= MAX_LANES:
+            key = key._replace(needs=None)
         ticket.lane = lane = lanes.get(key) or lanes.setdefault(key, Lane(key))
-        ticket.needs = lane.key[0] or ticket.needs  # one copy for the lane
+        ticket.needs = lane.key.needs or ticket.needs  # one copy for the lane
         lane.add(ticket)
 
     def remove(self, ticket: Ticket) -> None:

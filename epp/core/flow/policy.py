@@ -1,6 +1,6 @@
 """One config's flow control settings and plugins. A plugin that fails is worked around."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf, isnan
 from typing import Any, cast
@@ -58,6 +58,11 @@ class FlowPolicy:
     negative_band: BandPolicy | None = None
     listed: dict[int, BandPolicy] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if step := self.detector_filter:
+            keep = step.method  # a result that is no list of endpoints then fails within the step
+            step.method = lambda request, group: set(keep(request, group)).intersection(group)
+
     @property
     def lag(self) -> float:
         return cast(SaturationDetector, self.detector.plugin).lag
@@ -98,10 +103,10 @@ class FlowPolicy:
                 room.update(self._not_full(request, group))
         return [endpoint for endpoint in endpoints if endpoint in room]
 
-    def _not_full(self, request: Request, group: Endpoints) -> Endpoints:
+    def _not_full(self, request: Request, group: Endpoints) -> Iterable[Endpoint]:
         kept = self.detector_filter and self.detector_filter.call_or_skip(request, group)
         # A ceiling above 1 lets requests through to full endpoints.
-        return kept if kept and isinstance(kept, list | tuple) else group
+        return kept or group
 
     def saturation(self, endpoints: Endpoints, released: Sequence[Request] = ()) -> float:
         """An empty pool is full. If the detector fails, traffic flows."""

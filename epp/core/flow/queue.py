@@ -6,10 +6,11 @@ from itertools import count
 from math import inf
 from time import perf_counter
 
-from epp.api import Endpoints, Rejected, Request
+from epp.api import Endpoint, Endpoints, Rejected, Request
 
 from ..metrics.names import Labels
 from ..pool.endpoints import Pool
+from .alarm import Alarm
 from .bands import Bands, LaneKey, Ticket, Waiter
 from .metrics import FlowMetrics
 from .policy import FlowPolicy
@@ -51,8 +52,7 @@ class Queue:
         self._released: dict[Request, asyncio.TimerHandle] = {}
         """Those that waited, and that the detector may not see on their endpoints yet."""
         self._arrivals = count()
-        self._alarm: asyncio.Handle | None = None
-        self._alarm_at = inf
+        self._alarm = Alarm(now, self._on_alarm)
         self._doubted_at = -inf
         self._pool_was_empty = not self._pool.endpoints
         self._closed = False
@@ -68,18 +68,19 @@ class Queue:
         return held < MAX_HELD and size + len(request.body) < self._max_held_bytes
 
     def wait(self, ticket: Ticket, waiter: Waiter) -> asyncio.Future[None]:
-        """Done, perhaps at once, when the waiter has taken an offer. Both may raise `Rejected`."""
-        started = perf_counter()
-        if refusal := self._refusal(ticket):
-            ticket.outcome, error = refusal
-            self._metrics.enqueued(ticket.labels, ticket.outcome, perf_counter() - started)
-            raise error
-        turn = self._loop.create_future()
+        """Done, perhaps at once, when the waiter has taken an offer. It may raise `Rejected`."""
+        started, turn = perf_counter(), self._loop.create_future()
+        has_place = ticket.held or ticket.delayed or self.policy.has_place(ticket, self.bands)
         ticket.waiter, ticket.turn = waiter, turn
         self.bands.add(ticket)
+        spent, outcome = perf_counter() - started, "NotYetFinalized"
+        if not self._closed:
+            self._dispatch()  # even without a place: the queue may be full of another model's
+        if ticket.lane and (self._closed or not has_place):
+            outcome, error = self._refusal()
+            self._end_wait(ticket, outcome, error)
         if not ticket.delayed:
-            self._metrics.enqueued(ticket.labels, "NotYetFinalized", perf_counter() - started)
-        self._dispatch()
+            self._metrics.enqueued(ticket.labels, outcome, spent)
         if ticket.lane:
             ticket.delayed = True
             self._start_timer(ticket)
@@ -108,12 +109,8 @@ class Queue:
 
     def wake(self, delay: float = 0) -> None:
         """Load may have fallen."""
-        if not self.bands or self._now() + delay >= self._alarm_at:
-            return
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_at = self._now() + delay
-        self._alarm = self._loop.call_later(delay, self._on_alarm)
+        if self.bands:
+            self._alarm.set(delay)
 
     def use(self, policy: FlowPolicy) -> None:
         """Waiting requests keep their places, and are judged by the new config."""
@@ -121,7 +118,6 @@ class Queue:
         if policy.hold is None:
             self._end_holds()
         self._doubt()
-        self.wake()
 
     def stop_holding(self) -> None:
         """A picker that is about to stop would have to refuse what it still held."""
@@ -145,65 +141,70 @@ class Queue:
         serving = [e for e in self._pool.endpoints if e.health.state != "draining"]
         return self.policy.by_stage(serving or self._pool.endpoints, [*self._released])
 
-    def _refusal(self, ticket: Ticket) -> tuple[str, Rejected] | None:
+    def _refusal(self) -> tuple[str, Rejected]:
         if self._closed:
             return "RejectedOther", shutting_down()
-        if ticket.held or ticket.delayed or self.policy.has_place(ticket, self.bands):
-            return None
         if not self._pool.endpoints:
             return "RejectedNoEndpoints", _no_endpoints("the queue is full")
         error = Rejected(429, "the queue is full; try again later", "rejected-saturated")
         return "RejectedCapacity", error
 
     def _on_alarm(self) -> None:
-        self._alarm, self._alarm_at = None, inf
         if self._now() >= self._doubted_at + DOUBT_EVERY:
-            self._doubt()
+            self._doubted_at = self._now()
+            # Those who wait for the whole pool have no candidate to gain.
+            whole_pool = frozenset([tuple(self._pool.endpoints)])
+            for lane in self.bands.lanes():
+                lane.in_doubt |= lane.key.needs != whole_pool
         self._dispatch()
 
     def _doubt(self) -> None:
-        self._doubted_at = self._now()
         for lane in self.bands.lanes():
             lane.in_doubt = True
+        self.wake()
 
     def _dispatch(self) -> None:
-        started, moved, pause = perf_counter(), 0, RECHECK_EVERY
+        started, offers, pause = perf_counter(), 0, RECHECK_EVERY
         full: set[LaneKey] = set()
         while ticket := next_in_turn(self.bands, self.policy, full):
-            if self._offer(ticket, full):
-                moved += 1
-                if moved == OFFERS_AT_ONCE or ticket.size > LARGE_BODY:
+            lane = ticket.lane
+            assert lane
+            was_in_doubt = lane.in_doubt
+            self._offer(ticket, full)
+            # Pausing after an offer that changed nothing would only have it made again.
+            if was_in_doubt or ticket.lane is not lane:
+                offers += 1
+                if offers == OFFERS_AT_ONCE or ticket.size > LARGE_BODY:
                     pause = PAUSE if ticket.size > LARGE_BODY else 0
                     break
         self._metrics.cycle.observe(perf_counter() - started)
         self.wake(pause)
 
-    def _offer(self, ticket: Ticket, full: set[LaneKey]) -> bool:
-        """Returns whether the request has left its lane: for the pool, or for another lane."""
+    def _offer(self, ticket: Ticket, full: set[LaneKey]) -> None:
+        """The request's wait ends, or the lane that it now belongs in is added to `full`."""
         lane, needs = ticket.lane, ticket.needs
         assert lane and ticket.waiter and ticket.turn
         if ticket.turn.cancelled():
             self._end_wait(ticket, "EvictedContextCancelled")
-            return True
+            return
         try:
             taken = ticket.waiter.offer()
         except Exception as error:  # it belongs to the request, and not to whoever woke us
             self._end_wait(ticket, "Dispatched", error)
-            return True
+            return
         if taken:
             self._end_wait(ticket, "Dispatched")
             # One scrape must not let the whole queue go. Requests that find room are not paced.
             if ticket.delayed and ticket.request.picks and (lag := self.policy.lag):
                 request = ticket.request
                 self._released[request] = self._loop.call_later(lag, self.seen, request)
-            return True
-        if ticket.needs != needs:
+            return
+        if ticket.needs != needs or lane.key.generation < self.bands.generation:
             self.bands.remove(ticket)
             self.bands.add(ticket)
-        now_in = ticket.lane or lane
-        now_in.in_doubt = False
-        full.add(now_in.key)
-        return now_in is not lane
+        assert ticket.lane
+        ticket.lane.in_doubt = False
+        full.add(ticket.lane.key)
 
     def _end_wait(self, ticket: Ticket, outcome: str, error: Exception | None = None) -> None:
         self.bands.remove(ticket)
@@ -258,8 +259,14 @@ class Queue:
             self._pool_was_empty = empty
             for ticket in self.bands.tickets():
                 self._start_timer(ticket)
+        if added:
+            self.bands.generation += 1
         self._doubt()
-        self.wake()
+
+    def health_changed(self, endpoint: Endpoint) -> None:
+        if endpoint.health.state == "ready":
+            self.bands.generation += 1
+        self._doubt()
 
     def sample(self) -> None:
         self._metrics.sample_saturation(self.saturation())

@@ -28,6 +28,8 @@ class HealthBoard:
         self.marks = DrainMarks()
         self.on_drain_change: Callable[[], None] = lambda: None
         """Called when an endpoint of the pool starts or stops draining."""
+        self.on_change: Callable[[Endpoint], None] = lambda _: None
+        """Called when an endpoint has a new state."""
         self._now = now
         self._reports: dict[Endpoint, dict[str, tuple[State, str]]] = {}
         self._sidelined: set[Endpoint] = set()
@@ -117,6 +119,7 @@ class HealthBoard:
             log.warning("%s", warning)
         if "draining" in (state, before.state):
             self.on_drain_change()
+        self.on_change(endpoint)
 
     def usable(self, endpoints: Endpoints) -> Endpoints:
         """Those that serve. A stage that has none keeps those that might."""

@@ -1,8 +1,9 @@
 """From a request that has been read to its commit, with any wait for room in between."""
 
 from collections.abc import Callable, Set
+from typing import Any
 
-from epp.api import Endpoints, Hold
+from epp.api import Endpoints, Hold, Slot
 
 from ..flow.bands import Ticket
 from ..flow.queue import Queue
@@ -36,6 +37,8 @@ class Binding:
         self._ticket: Ticket | None = None
         self._awaited: Set[str] | None = None
         """The producers that awaited. None until the producers have run."""
+        self._produced: list[Slot[Any]] = []
+        """The shared data that the other producers can make again."""
         self._hold: Hold | None = None
         self._candidates_hash = 0
         self._is_stale = self._is_unparsed = False
@@ -68,7 +71,9 @@ class Binding:
         candidates = decider.candidates()
         if not (self._ticket or self._queue.policy.queues):
             decider.shed_if_saturated(candidates.endpoints)
+        empty = [slot for slot in pipeline.shared if slot.get(request) is None]
         self._awaited = await pipeline.produce(request, candidates.required())
+        self._produced = [slot for slot in empty if pipeline.shared[slot] not in self._awaited]
         self._is_stale = False
         if self._awaited:  # the pool may have changed meanwhile
             candidates = decider.candidates()
@@ -128,22 +133,24 @@ class Binding:
         """Have the ticket name the endpoints that it waits for."""
         assert self._ticket
         group, known = tuple(full), self._candidates_hash
-        self._candidates_hash = hash(tuple(candidates))
+        on_trial = self._runtime.pool.health.on_trial.intersection(candidates)
+        self._candidates_hash = hash((*candidates, frozenset(on_trial)))
         if known != self._candidates_hash:
             self._ticket.needs = frozenset([group])
         elif len(group) < len(candidates):
             # It still needs the other stages, or it would swing between their lanes.
             others = [other for other in self._ticket.needs if set(group).isdisjoint(other)]
             self._ticket.needs = frozenset([*others, group])
+        elif self.has_room():  # its own group has, but its candidates as a whole are saturated
+            self._ticket.needs |= {group}
 
     def _shrink(self) -> None:
         """Drop what can be made again. Only the body of a waiting request counts against limits."""
         request = self._request
         if self._parser and request.prompts and request.body:
             request.prompts, self._is_unparsed = [], True
-        for slot, producer in self._pipeline.shared.items():
-            if producer not in (self._awaited or ()):
-                slot.pop(request)
+        for slot in self._produced:
+            slot.pop(request)
         self._is_stale = True
 
     def _parse_again(self) -> None:

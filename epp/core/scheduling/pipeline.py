@@ -138,20 +138,27 @@ class Pipeline:
         runs: list[ProfileRun],
     ) -> api.Endpoints:
         """Return the destination, and add each profile that ran to `runs`. Nothing here awaits."""
+        full: list[api.Endpoints] = []
 
         def run(name: str) -> api.Endpoints:
             runs.append(ProfileRun(name))
-            request.picks[name] = self.profiles[name].run(request, endpoints, avoided, runs[-1])
-            return request.picks[name]
+            try:
+                picked = self.profiles[name].run(request, endpoints, avoided, runs[-1])
+            except NoRoom as error:
+                full.append(error.endpoints)
+                raise
+            request.picks[name] = picked
+            return picked
 
         try:
             destination = checked_endpoints(self.handler.call(request, run))
             if not destination:
                 raise BadResult("it must return at least one endpoint")
-        except NoRoom:
-            raise
         except Exception as error:
-            raise self.handler.fatal(error) from None
+            if not full:
+                raise self.handler.fatal(error) from None
+        if full:  # whatever the handler made of it
+            raise NoRoom(full[0])
         return destination
 
 
