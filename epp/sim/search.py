@@ -56,7 +56,7 @@ def _until_steady(search: Run, scenario: Scenario) -> Answer:
     laps = min(most, ceil(_MIN_REQUESTS * scenario.replicas / len(trace)))
     allowed_wait = fmean(scenario.slo.ttft_limit(r.input_length, scenario.engine) for r in trace)
     while True:
-        result = search(replace(scenario, trace=looped(trace, laps)))
+        result = search(replace(scenario, trace=looped(trace, laps, scenario.seed)))
         seconds = max(_ALLOWED_WAITS * allowed_wait, _REQUEST_TIMES * result.latency_mean_s)
         needed = ceil(seconds * result.rate / len(trace))
         if needed <= laps or laps == most or not result.meets_slo:

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean, pstdev
 
 import pytest
 
@@ -121,9 +123,16 @@ def test_a_lap_keeps_system_prompts_and_renews_conversations():
     chats = [(0, 1), (0, 2), (0, 3), (0, 1, 4), (0, 1, 4, 5), (0, 1, 4, 5, 6)]
     trace = [TraceRequest(1000 * n, 512 * len(ids), 1, ids) for n, ids in enumerate(chats)]
     twice = looped(trace, 2)
-    assert [request.timestamp for request in twice] == list(range(0, 12_000, 1000))
     first, second = ({b for r in lap for b in r.hash_ids} for lap in (twice[:6], twice[6:]))
     assert (first & second, len(second)) == ({0}, 7)
+
+
+def test_laps_of_uneven_traffic_differ_in_length_and_keep_its_rate():
+    trace = WORKLOADS["no-sharing"](100, 0)
+    starts = [request.timestamp for request in looped(trace, 21)[::100]]
+    lengths = [later - earlier for earlier, later in pairwise(starts)]
+    assert fmean(lengths) == pytest.approx(trace[-1].timestamp - trace[0].timestamp, rel=0.03)
+    assert 0.08 < pstdev(lengths) / fmean(lengths) < 0.16
 
 
 def test_the_fewest_replicas_meet_the_users_own_slo_or_none_do():

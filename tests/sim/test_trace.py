@@ -114,6 +114,8 @@ def test_turns_without_hashes_extend_their_session(read):
     [
         ("time,isl\n1,2", "needs a column named output_length"),
         ("time,isl,osl\n01/02/2024 10:00,5,5\n1,5,5", ":2: time is '01/02/2024 10:00'"),
+        ("time,isl,osl\n1,5,5\n#DIV/0!,5,5\n3,5,5", ":3: time is '#DIV/0!'"),
+        (f"{LINE % 1}\n{LINE % 2}\n{LINE % '3,'}", ":3: JSON is malformed"),
         ("time,isl,osl\n1,5,5\n2,1,100,5", "4 cells"),
         (f"[{LINE % 1}, {LINE % 2}]", "JSON list"),
         (b"\x1f\x8b and no more of gzip", "cannot be unpacked"),

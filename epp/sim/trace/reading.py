@@ -100,7 +100,7 @@ class _Reader:
         for number, line in self._past_header(self._lines()):
             torn = 0
             try:
-                if not line.startswith("#") and (row := self._format.row(number, line)):
+                if row := self._format.row(number, line):
                     rows.append(row)
             except ValueError as error:
                 self._bad_line(number, error)

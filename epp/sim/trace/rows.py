@@ -59,7 +59,8 @@ class JsonLines:
         try:
             values = msgspec.json.decode(line)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise Torn(str(error)) from None
+            kind = ValueError if line.rstrip().endswith("}") else Torn
+            raise kind(str(error)) from None
         if not isinstance(values, dict):
             raise ValueError("expected one JSON object")
         columns = find_columns(tuple(values))
