@@ -133,7 +133,7 @@ class Client:
                     raise UsageError(f"{self.url} ignores max_tokens, so it cannot be measured")
         if not chunks_at:
             raise UsageError(f"{self.url} streamed no tokens; name the model server's own port")
-        output_tokens = usage.completion_tokens or len(chunks_at)
+        output_tokens = min(usage.completion_tokens or len(chunks_at), ask.output_tokens)
         self.cut_short += output_tokens < ask.output_tokens
         cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
         prompt_tokens = usage.prompt_tokens or ask.prompt_tokens
@@ -212,7 +212,7 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
 
 @asynccontextmanager
 async def connected(endpoint: Endpoint) -> AsyncIterator[Client]:
-    # A connection for each request: llama.cpp and uvicorn close idle ones as we would reuse them.
+    # A connection for each request: a server may close an idle one just as it is reused.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as s:
         yield Client(s, endpoint)
