@@ -93,12 +93,17 @@ class Status:
             "kept": len(newest),
             "overall": overall.shown(),
             "endpoints": endpoints,
-            "discovery_problem": self._discovery._problem if self._discovery else "",
+            "notices": self._notices(),
             "history": list(self.history.points),
             "queues": self._queues(),
             "config": self._config(),
             "decisions": [{"number": n, **row} for n, row in zip(listed, rows, strict=True)],
         }
+
+    def _notices(self) -> list[str]:
+        plugins = [self._discovery, *self._runner.pipeline.plugins.values()]
+        said = (plugin._page_notice() for plugin in plugins if plugin)
+        return list(dict.fromkeys(filter(None, said)))
 
     def _endpoint(self, e: Endpoint, tally: _Tally) -> Json:
         now = self.runtime.now()

@@ -178,6 +178,10 @@ class Plugin:
     def on_done(self, request: Request, response: Response) -> None:
         """Runs exactly once when a routed request ends, whatever ended it. A failure is skipped."""
 
+    def _page_notice(self) -> str:
+        """Internal: a problem for the status page to show now, with its remedy. Empty if none."""
+        return ""
+
     def share_load(self) -> Mapping[Endpoint, Sequence[int]]:
         """This replica's own counts for each endpoint, to be told to the others.
 

@@ -123,9 +123,6 @@ class ProfileHandler(Plugin, ABC):
 class Discovery(Plugin, ABC):
     """Finds the endpoints."""
 
-    _problem = ""
-    """Internal: what the status page says while the pool is not what its source now holds."""
-
     @abstractmethod
     def discover(self) -> AsyncIterator[PoolState]:
         """Yield the whole state, at the start and after each change.

@@ -8,7 +8,7 @@ from epp.api import PREFIX_MATCH, TOKENS
 from .schema import Band, FlowControl
 
 EJECTOR = "endpoint-ejector"
-ALWAYS = (EJECTOR, "stored-response-affinity")
+ALWAYS = (EJECTOR, "stored-response-affinity", "thrashing-detector")
 """Added to every config that has no plugin of the type."""
 WITHOUT_INFERENCE_POOL = ("model-router",)
 """Added likewise by a running picker, unless its pool is an InferencePool."""

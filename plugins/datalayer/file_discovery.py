@@ -25,6 +25,10 @@ class FileDiscovery(Discovery):
 
     def setup(self) -> None:
         self._notices = Notices(self.host.log)
+        self._problem = ""
+
+    def _page_notice(self) -> str:
+        return self._problem
 
     async def discover(self) -> AsyncIterator[PoolState]:
         file = WatchedFile(self.params.path)

@@ -218,6 +218,35 @@ def test_promtool_accepts_the_rules(tmp_path):
     assert re.search(r"[1-9]\d* rules found", result.stdout)
 
 
+def test_the_thrashing_alert_needs_lasting_evictions(tmp_path):
+    rules = Release(metrics=MONITORED).find("PrometheusRule")["spec"]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    release = re.search(r"up\{(.*?)\}", rules["groups"][0]["rules"][0]["expr"])[1]
+
+    def case(firing, **turns):
+        name = "llm_d_epp_returning_turns_total"
+        series = [
+            {"series": f'{name}{{{release},prefix="{where}"}}', "values": values}
+            for where, values in turns.items()
+        ]
+        query = 'count(ALERTS{alertname="EppCachesThrashing",alertstate="firing"}) or vector(0)'
+        expected = {"expr": query, "eval_time": "20m", "exp_samples": [{"value": firing}]}
+        return {"interval": "1m", "input_series": series, "promql_expr_test": [expected]}
+
+    cases = [
+        case(1, cached="0+70x20", evicted="0+30x20"),
+        case(0, cached="0+10x20", elsewhere="0+70x20", evicted="0+20x20"),
+        case(0, cached="0+70x20", evicted="0x17 500x2"),
+        case(0, cached="0x20", evicted="0x20"),
+    ]
+    (tmp_path / "test.yaml").write_text(
+        yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": cases})
+    )
+    command = [program("promtool"), "test", "rules", tmp_path / "test.yaml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_the_manual_names_every_value_and_alert():
     page = (CHART.parents[1] / "docs/deploy.md").read_text()
     values = yaml.safe_load((CHART / "values.yaml").read_text())

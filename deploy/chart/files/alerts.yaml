@@ -35,6 +35,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The pool's KV cache is over 90% full, so engines may preempt requests.
+      - alert: EppCachesThrashing
+        expr: >-
+          sum by (namespace, job) (rate(llm_d_epp_returning_turns_total{$release,prefix="evicted"}[5m]))
+          / sum by (namespace, job) (rate(llm_d_epp_returning_turns_total{$release}[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of returning sessions' turns find their prefix evicted. Turn on --hold-sessions, or add model server replicas."
       - alert: EppPluginFailing
         expr: sum by (namespace, job, plugin_name) (rate(llm_d_epp_plugin_errors_total{$release}[5m])) > 0
         for: 10m

@@ -28,9 +28,9 @@ function showConfig(config) {
   setText("config-note", `loaded ${new Date(config.loaded_at * 1000).toLocaleString()}`);
 }
 
-function showAlerts({ config, discovery_problem }) {
+function showAlerts({ config, notices }) {
   const alerts = [
-    discovery_problem && el("p.bad", discovery_problem),
+    ...notices.map((text) => el("p.bad", text)),
     config.reload_failed &&
       el("p.bad", "The config file did not load, so the old config is in use. The log says why."),
     config.restart_needed && el("p.warn", "The config has a change that needs a restart."),
