@@ -1,5 +1,6 @@
 """What a replay measured."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,8 @@ class Result:
     tpot_mean_s: float
     latency_mean_s: float
     """From a request's arrival to its last token."""
+    concurrency: float
+    """How many other requests are under way when one arrives, on average."""
     session_mean_s: float | None
     session_p99_s: float | None
     hit_rate: float
@@ -104,6 +107,7 @@ def summarise(measured: Measured, scenario: Scenario, telemetry: Telemetry) -> R
         wait_p99_s=_p99([o.waited for o in served]),
         tpot_mean_s=fmean(gaps or [0]),
         latency_mean_s=fmean(o.ended - o.arrived for o in served),
+        concurrency=_concurrency(served),
         session_mean_s=fmean(sessions) if sessions else None,
         session_p99_s=_p99(sessions) if sessions else None,
         hit_rate=sum(o.cached_tokens for o in served) / sum(o.prompt_tokens for o in served),
@@ -119,6 +123,11 @@ def _meets_slo(outcome: Outcome, scenario: Scenario) -> bool:
     slo, decode = scenario.slo, outcome.ended - outcome.first_token
     began_in_time = outcome.ttft <= slo.ttft_limit(outcome.prompt_tokens, scenario.engine)
     return began_in_time and decode <= slo.decode_limit(outcome.output_tokens)
+
+
+def _concurrency(served: Sequence[Outcome]) -> float:
+    arrivals, ends = sorted(o.arrived for o in served), sorted(o.ended for o in served)
+    return fmean(earlier - bisect_right(ends, at) for earlier, at in enumerate(arrivals))
 
 
 def _p99(values: Sequence[float]) -> float:

@@ -73,7 +73,7 @@ def highest_rate(run: Callable[[float | None], Result], start: float | None) -> 
         before, result = result, run(result.rate * (_STRIDE if rising else 1 / _STRIDE))
         if result.meets_slo != rising:
             break
-        if not rising and _is_idle(result):
+        if not rising and result.concurrency < _IDLE * result.replicas:
             return result
     else:
         return result
@@ -89,15 +89,17 @@ def _fewest_replicas(run: Run, scenario: Scenario) -> Result:
     too_few = max(0, scenario.slow_replicas - 1)
     good = run(scenario)
     while not good.meets_slo:
-        too_few = good.replicas
-        if too_few == MAX_REPLICAS or _is_idle(good):
+        before, too_few = good, good.replicas
+        if too_few == MAX_REPLICAS:
             return good
         good = run(replace(scenario, replicas=min(MAX_REPLICAS, 2 * too_few)))
+        # Each request could have had a replica to itself, and twice as many did not help.
+        in_vain = (
+            before.concurrency < too_few and good.slo_attainment < before.slo_attainment + 0.01
+        )
+        if in_vain and not good.meets_slo:
+            return good
     while good.replicas - too_few > 1:
         result = run(replace(scenario, replicas=(good.replicas + too_few) // 2))
         good, too_few = (result, too_few) if result.meets_slo else (good, result.replicas)
     return good
-
-
-def _is_idle(result: Result) -> bool:
-    return result.rate * result.latency_mean_s < _IDLE * result.replicas

@@ -150,6 +150,16 @@ def test_the_fewest_replicas_meet_the_users_own_slo_or_none_do():
     assert not fewest(0.2).result.meets_slo
 
 
+def test_a_burst_in_a_quiet_trace_gets_the_replicas_that_it_needs():
+    times = [*range(30), 10_000_000]
+    trace = [TraceRequest(at, 8000, 1, range(16 * at, 16 * at + 16)) for at in times]
+    config = load_config_file(POLICIES["round-robin"])
+    scenario = Scenario(trace, replicas=1, slo=Slo(ttft=0.3))
+    found = find_replicas(lambda s: replay(replace(s, trace=trace), config), scenario).result
+    assert found.meets_slo
+    assert 26 <= found.replicas <= 30
+
+
 @pytest.mark.parametrize(("slo", "share"), [(Slo(tpot=0.007), 1), (Slo(tpot=0.006), 0)])
 def test_the_slo_for_later_tokens_is_the_users_own(slo, share):
     trace = [TraceRequest(1000 * n, 100, 10, ()) for n in range(10)]
