@@ -61,9 +61,6 @@ class Claims:
         if len(self._leases) > MAX_LEASES:
             self.end_lease(next(iter(self._leases)))
 
-    def has_lease(self, mark: int, now: float) -> bool:
-        return mark in self._leases and self._leases[mark][0] > now
-
     def end_lease(self, mark: int) -> None:
         if lease := self._leases.pop(mark, None):
             self.remove(lease[1])
