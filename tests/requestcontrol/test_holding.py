@@ -18,9 +18,9 @@ def text(letter, tokens):
 
 
 class Pool(Rig):
-    def __init__(self, *plugins, names="a", kv_usage=0.0, **parameters):
+    def __init__(self, *plugins, names="a", kv_usage=0.0, sections=None, **parameters):
         endpoints = [endpoint(name) for name in names]
-        super().__init__(entry(KIND, **parameters), *plugins, endpoints=endpoints)
+        super().__init__(entry(KIND, **parameters), *plugins, endpoints=endpoints, **sections or {})
         self.policy = self.runner.pipeline.plugins[KIND]
         for e in endpoints:
             self.runtime.pool.report(e, Reading(0, 0, kv_usage, 16, 6250))
@@ -116,6 +116,13 @@ async def test_nothing_is_held_without_a_gauge_or_without_loops(options, pause):
     await pool.loop("a", 80_000, pause)
     assert (await pool.start(text("b", 30_000))).response
     assert not pool.counts("session_hold_active")
+
+
+async def test_nothing_is_held_with_a_prefill_stage():
+    profiles = [{"name": name, "plugins": []} for name in ("prefill", "decode")]
+    pool = Pool("disagg-profile-handler", sections={"schedulingProfiles": profiles})
+    await pool.loop("a", 80_000)
+    assert (await pool.start(text("b", 30_000))).response
 
 
 async def test_a_hold_ends_without_room():

@@ -263,3 +263,16 @@ def test_a_session_is_known_by_a_prompt_that_extends_its_last():
     for other in (3, 4):
         sessions.record(chain([other] * 9), e, 7.0, None)
     assert sessions.previous(chain(first + [2] * 8)) is None
+
+
+async def test_after_a_failover_the_pin_is_freed_and_the_answerer_has_the_prompt():
+    pool = rig([endpoint(name, block_size=16, block_count=16) for name in "ab"])
+    flight = await pool.send(text("a", 128))
+    first = flight.response.endpoint
+    (other,) = (e for e in pool.endpoints if e is not first)
+    flight.respond({":status": "200"}, other.address, observed=False)
+    flight.finish()
+    for letter in "bc":
+        await cached(pool, text(letter, 128), to=first)
+    assert await cached(pool, text("a", 128), to=first) == 0
+    assert await cached(pool, text("a", 128), to=other) == 1

@@ -97,9 +97,10 @@ class SessionHoldPolicy(api.HoldPolicy):
         return api.Hold(seconds, reason, partial(self._with_room, prompts))
 
     def _acts(self, endpoints: api.Endpoints) -> bool:
+        if not (self._enabled and self._traffic.mostly_loops):
+            return False
         # Without the gauge a cache's size is a guess, and one that is too low idles the pool.
-        gauged = all(endpoint.reading.kv_usage is not None for endpoint in endpoints)
-        return self._enabled and self._traffic.mostly_loops and gauged
+        return all(endpoint.reading.kv_usage is not None for endpoint in endpoints)
 
     def _warm(self, prompts: HashedPrompts, endpoints: api.Endpoints) -> set[api.Endpoint]:
         """Those where it would add little to what is cached."""
@@ -134,7 +135,7 @@ class SessionHoldPolicy(api.HoldPolicy):
         claims.add(claim)
         lease = self._lease(request, endpoint, capacity.tokens) if looping else 0
         self._running.set(request, _Running(claims, claim, lease))
-        self._metrics.active.set(self._acts(self.host.endpoints))
+        self._metrics.active.set(self._acts([endpoint]))
         self._metrics.capacity(endpoint, capacity.tokens)
         self._metrics.claimed(endpoint, claims.tokens(self.host.now()))
 
