@@ -49,6 +49,7 @@ OTHER_PROGRAMS_FLAGS = {
     "--enable-metrics",
     "--metrics",
     "--set",
+    "--reuse-values",
 }
 
 
