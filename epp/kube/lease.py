@@ -19,6 +19,7 @@ from .client import Api, ApiError
 
 log = logging.getLogger(__name__)
 RELEASE_TIMEOUT = 2
+JITTER = 1.2  # a pause between tries is at most this many times the retry period
 HANDOVER = 6.0  # seconds that a new leader takes to be ready, and so reachable
 
 
@@ -38,8 +39,9 @@ class Election:
         duration: float = 15,
         renew_deadline: float = 10,
         retry: float = 2,
+        name: str = "",
     ) -> None:
-        self.name = f"epp-{namespace}-{pool}.llm-d.ai"
+        self.name = name or f"epp-{namespace}-{pool}.llm-d.ai"
         self.identity = f"{os.environ.get('POD_NAME') or socket.gethostname()}_{uuid4()}"
         if revision:  # not in an annotation, which a Go picker would keep when it takes the Lease
             self.identity += f"@{revision}"
@@ -101,7 +103,7 @@ class Election:
                     self._failed(error.status, str(error))
             except TimeoutError:
                 self._failed(0, "the API server did not answer")
-            await asyncio.sleep(self._retry * random.uniform(1, 1.2))
+            await asyncio.sleep(self._retry * random.uniform(1, JITTER))
 
     async def _attempt(self) -> None:
         started = monotonic()

@@ -102,6 +102,7 @@ class App:
             staleness=settings.metrics_staleness_threshold,
             max_held_bytes=settings.max_buffered_size // 2,  # or holding would get others refused
         )
+        self.runtime.telemetry.names.max_fairness_ids = settings.fairness_id_metric_label_limit
         self.pool = self.runtime.pool
         self.access = ServerAccess(settings)
         self.pool.listeners.append(self.access.pool_changed)  # before any that calls a server
@@ -183,7 +184,14 @@ class App:
         settings = self.settings
         if self.api and settings.ha_enable_leader_election:
             self._election = Election(
-                self.api, settings.pool_namespace, self.runtime.pool_name, settings.ha_revision
+                self.api,
+                settings.pool_namespace,
+                self.runtime.pool_name,
+                settings.ha_revision,
+                duration=settings.ha_lease_duration,
+                renew_deadline=settings.ha_renew_deadline,
+                retry=settings.ha_retry_period,
+                name=settings.ha_lease_name,
             )
         for name in ("ha_enable_leader_election", "metrics_endpoint_auth"):
             if not self.api and name in settings.model_fields_set and getattr(settings, name):

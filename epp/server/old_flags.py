@@ -12,6 +12,7 @@ _LOGS = "logs are JSON unless they go to a terminal"
 _NO_EFFECT = {
     "allow_experimental_plugins": "no plugin needs it",
     "refresh_prometheus_metrics_interval": "pool gauges are computed when they are scraped",
+    "plugin_state_staleness_threshold": "a request's state ends with it",
     "enable_pprof": "there is no pprof; use py-spy",
     "tls_min_version": "gRPC accepts TLS 1.2 and 1.3",
     "tls_cipher_suites": "set GRPC_SSL_CIPHER_SUITES, with OpenSSL's names",
@@ -31,6 +32,7 @@ class OldFlags(BaseModel):
 
     allow_experimental_plugins: bool = False
     refresh_prometheus_metrics_interval: Duration = 5
+    plugin_state_staleness_threshold: Duration = 300
     enable_pprof: bool = True
     tls_min_version: str = ""
     tls_cipher_suites: str = ""

@@ -2,18 +2,29 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from epp.api import Duration
 from epp.api.params import Port, Quantity
 from epp.base.usage import flag
+from epp.config.upgrade.gates import GATES_FLAG
+from epp.core.metrics.names import MAX_FLOWS
 from epp.extproc.budget import MAX_BODY_BYTES
+from epp.kube.lease import JITTER
 from epp.kube.objects import POOL_GROUP
 
 from .access import AccessFlags
 from .old_flags import OldFlags
+
+_OF_THE_ELECTION = (
+    "ha_revision",
+    "ha_lease_name",
+    "ha_lease_duration",
+    "ha_renew_deadline",
+    "ha_retry_period",
+)
 
 
 class Settings(AccessFlags, OldFlags):
@@ -33,6 +44,8 @@ class Settings(AccessFlags, OldFlags):
     """An EndpointPickerConfig. Without one, the default policy applies."""
     config_text: str = ""
     """The same, given inline."""
+    feature_gates: list[str] = Field(default_factory=list)
+    """NAME or NAME=BOOL,..., applied after the config's featureGates."""
     eds_file: Path | None = None
     """Keep Envoy's list of hosts in this file, for the bootstrap of `epp envoy-config`."""
 
@@ -64,6 +77,14 @@ class Settings(AccessFlags, OldFlags):
     """In Kubernetes mode, be ready only while holding the pool's Lease."""
     ha_revision: str = ""
     """This pod's pod-template-hash. A standby is then ready while another revision leads."""
+    ha_lease_name: str = Field(default="", pattern=r"^(|[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?)$")
+    """The Lease to hold. The default is epp-NAMESPACE-POOL.llm-d.ai."""
+    ha_lease_duration: Duration = 15
+    """How long a standby waits for a silent leader before it takes the Lease."""
+    ha_renew_deadline: Duration = 10
+    """How long a leader that cannot renew the Lease goes on serving."""
+    ha_retry_period: Duration = Field(default=2, gt=0)
+    """The pause between tries to take or renew the Lease."""
     grpc_max_recv_msg_size: Quantity | None = None
     """The largest ext_proc message to accept. The default is 16Mi above --max-body-size."""
     grpc_max_send_msg_size: Quantity | None = None
@@ -85,6 +106,8 @@ class Settings(AccessFlags, OldFlags):
     """Put every candidate's total score in the envoy.lb metadata."""
     response_sample_rate: float = Field(default=0.05, ge=0, le=1)
     """In lean mode, the share of responses to observe for token and first-token metrics."""
+    fairness_id_metric_label_limit: int | None = Field(default=None, ge=0)
+    """The most fairness ids that label metrics at a time. The rest are `other`; with 0, all are."""
     hold_sessions: bool = False
     """Hold long, uncached prompts until a cache has room, so that agents' sessions keep theirs."""
     record_trace: Path | None = None
@@ -115,6 +138,18 @@ class Settings(AccessFlags, OldFlags):
             raise ValueError("--metrics-client-ca-file needs --metrics-cert-dir")
         return self
 
+    @model_validator(mode="after")
+    def _one_leader_at_a_time(self) -> Self:
+        if self.ha_renew_deadline >= self.ha_lease_duration:
+            raise ValueError("--ha-lease-duration must be longer than --ha-renew-deadline")
+        if self.ha_renew_deadline <= self.ha_retry_period * JITTER:
+            raise ValueError(f"--ha-renew-deadline must be over {JITTER} times --ha-retry-period")
+        return self
+
+    def plugin_flags(self) -> dict[str, Any]:
+        gates = {GATES_FLAG: self.feature_gates} if self.feature_gates else {}
+        return super().plugin_flags() | gates
+
     @property
     def pool_label(self) -> str:
         """What the pool is called. With a selector, that is the picker's own Deployment."""
@@ -135,8 +170,14 @@ class Settings(AccessFlags, OldFlags):
             found.append(
                 f"in lean mode, bodies over {flag('grpc_max_recv_msg_size')} are not routed"
             )
-        if self.ha_revision and not self.ha_enable_leader_election:
-            found.append("--ha-revision has no effect without --ha-enable-leader-election")
+        if not self.ha_enable_leader_election:
+            found += [
+                f"{flag(name)} has no effect without --ha-enable-leader-election"
+                for name in _OF_THE_ELECTION
+                if getattr(self, name) != Settings.model_fields[name].default
+            ]
+        if (self.fairness_id_metric_label_limit or 0) > MAX_FLOWS:
+            found.append(f"{flag('fairness_id_metric_label_limit')} is lowered to {MAX_FLOWS}")
         if self.enable_cert_reload and not self.cert_path:
             found.append(f"{flag('enable_cert_reload')} has no effect without --cert-path")
         if self.cert_path and not self.secure_serving:

@@ -10,6 +10,7 @@ from tests.support.internals import (
     ServeFlags,
     UpFlags,
     UsageError,
+    configuration,
     running,
 )
 from tests.support.plugins import config_text
@@ -100,6 +101,9 @@ def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
         ("--endpoints=host", "is not HOST:PORT"),
         ("--endpoints=host:99999", "is not HOST:PORT"),
         ("--metrics-client-ca-file=a", "needs --metrics-cert-dir"),
+        ("--ha-lease-duration=10s", "must be longer than --ha-renew-deadline"),
+        ("--ha-retry-period=9s", "must be over 1.2 times --ha-retry-period"),
+        ("--ha-lease-name=a/b", "--ha-lease-name"),
         ("--config-file=a --config-text=b", "not both"),
     ],
 )
@@ -113,6 +117,9 @@ def test_bad_flag(line, message):
     [
         ("--secure-serving false", "a boolean is written --flag=false"),
         ("--enable-cert-reload --tracing", "no effect without --cert-path"),
+        ("--plugin-state-staleness-threshold=5m", "a request's state ends with it"),
+        ("--ha-lease-duration=1m", "no effect without --ha-enable-leader-election"),
+        ("--fairness-id-metric-label-limit=1000", "lowered to 200"),
         ("--enable-pprof", "--enable-pprof has no effect"),
         ("--refresh-metrics-interval=1ms", "raised to 50ms"),
         ("--cert-path=x --secure-serving=false", "--cert-path has no effect"),
@@ -168,3 +175,18 @@ async def test_sizes_beyond_what_grpc_can_hold_still_start():
     no_scraping = config_text(dataLayer={"injectDefaults": False})
     async with running(ServeFlags.parse([*line.split(), "--config-text", no_scraping])) as picker:
         assert picker.grpc_port > 0
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "gates", "problem"),
+    [
+        ([], "flowControl", ["flowControl"], ""),
+        (["flowControl"], "flowControl,flowControl=false", [], ""),
+        (["flowControl"], "flowControll", ["flowControl"], "--feature-gates: unknown feature gate"),
+    ],
+)
+def test_the_flag_has_the_last_word_on_gates(written, given, gates, problem):
+    argv = ["--feature-gates", given, "--config-text", config_text(featureGates=written)]
+    loaded = configuration.load(ServeFlags.parse(argv), "")
+    assert loaded.config.feature_gates == gates
+    assert [problem in str(error) for error in loaded.report.errors] == [True] * bool(problem)

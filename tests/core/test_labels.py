@@ -82,3 +82,12 @@ async def test_a_page_rendered_in_slices_has_each_family_once_and_whole():
         ("inference_objective_request_sizes_count", [50] * 3),
     ):
         assert [sample.value for sample in samples if sample.name == name] == counts
+
+
+@pytest.mark.parametrize(("limit", "shown"), [(0, {"other": 4}), (2, {"a": 2, "b": 1, "other": 1})])
+async def test_the_operator_can_limit_fairness_ids(limit, shown):
+    rig = Rig()
+    rig.runtime.telemetry.names.max_fairness_ids = limit
+    for flow in "abca":
+        await rig.send(headers={"x-llm-d-inference-fairness-id": flow})
+    assert {labels[2]: count for labels, count in rig.counts("request_total").items()} == shown

@@ -104,6 +104,11 @@ def test_envoys_bounds_follow_the_pickers_flags():
     assert (flags.max_buffered_size, flags.upload_timeout) == (4 << 30, 60)
 
 
+def test_the_role_names_the_lease_that_the_flags_do():
+    release = Release(replicas=2, **flagged("--ha-lease-name", "ours"))
+    assert release.find("Role")["rules"][-1]["resourceNames"] == ["ours"]
+
+
 def test_the_pods_ports_are_those_that_its_programs_open():
     release = Release()
     bootstrap, picker, envoy = release.containers.values()

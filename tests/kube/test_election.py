@@ -13,12 +13,13 @@ from tests.support.kube import DISCOVERY_RULES, LEASES, manifest
 from tests.support.waiting import until
 
 
-def lease(kube, **spec):
-    return manifest("coordination.k8s.io/v1", "Lease", f"epp-{kube.name}-pool.llm-d.ai", spec=spec)
+def lease(kube, name="", **spec):
+    name = name or f"epp-{kube.name}-pool.llm-d.ai"
+    return manifest("coordination.k8s.io/v1", "Lease", name, spec=spec)
 
 
-def stored(kube):
-    return kube.cluster.call("GET", kube.cluster.path(lease(kube), kube.name))["spec"]
+def stored(kube, name=""):
+    return kube.cluster.call("GET", kube.cluster.path(lease(kube, name), kube.name))["spec"]
 
 
 @pytest.fixture
@@ -135,11 +136,13 @@ async def test_a_leader_whose_lease_is_taken_sends_its_proxies_away(stack, kube)
     kube.pool([1])
     env = kube.in_cluster(kube.account(rules=[*DISCOVERY_RULES, LEASES]))
     flags = "--pool-name=pool", "--ha-enable-leader-election", "--secure-serving=false"
-    picker = await stack.start_picker(*flags, env=env)
+    own_lease = "--ha-lease-name=ours", "--ha-lease-duration=1m", "--ha-retry-period=200ms"
+    picker = await stack.start_picker(*flags, *own_lease, env=env)
     await until(picker.serving)
+    assert stored(kube, "ours")["leaseDurationSeconds"] == 60
     told = await goaway(stack, picker)
 
-    kube.apply(lease(kube, holderIdentity="other", leaseDurationSeconds=600))
+    kube.apply(lease(kube, "ours", holderIdentity="other", leaseDurationSeconds=600))
     await until(lambda: "standing by" in picker.log)
     assert not await picker.serving("readiness")
     await asyncio.sleep(1)

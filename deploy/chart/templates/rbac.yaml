@@ -22,12 +22,16 @@ rules:
     verbs: [list, watch]
   {{- end }}
   {{- if include "epp.elects" . }}
+  {{- $lease := printf "epp-%s-%s.llm-d.ai" .Release.Namespace (include "epp.pool" .) }}
+  {{- range regexFindAll "--ha-lease-name[= ][^ ]+" (join " " .Values.picker.extraArgs) -1 }}
+  {{- $lease = regexReplaceAll "^.*[= ]" . "" }}
+  {{- end }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [epp-{{ .Release.Namespace }}-{{ include "epp.pool" . }}.llm-d.ai]
+    resourceNames: [{{ quote $lease }}]
     verbs: [get, update]
   {{- end }}
 ---

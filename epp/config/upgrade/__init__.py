@@ -13,7 +13,6 @@ from . import disaggregation, flags, gates, parameters, precise, prefix, section
 from .config import OldConfig
 
 _STEPS = (
-    gates.normalise,
     sections.move,
     disaggregation.upgrade,
     types.rename,
@@ -28,6 +27,7 @@ _STEPS = (
 def upgrade(report: Report, old_version: bool, old_flags: Mapping[str, Any]) -> Any:
     """The report's document in today's spelling. The document itself is not changed."""
     config = OldConfig(report, old_version)
+    gates.normalise(config, old_flags.get(gates.GATES_FLAG, ()))
     for step in _STEPS:
         step(config)
     flags.seed(config, old_flags)

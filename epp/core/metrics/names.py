@@ -4,7 +4,7 @@ Such a series is known by its labels' names, so this covers a plugin's metrics a
 """
 
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,9 +60,12 @@ class ClientNames:
     def __init__(self, now: Callable[[], float]) -> None:
         self.expired: defaultdict[Metric, dict[Values, Series]] = defaultdict(dict)
         """What expired fairness ids had counted, for sums by model, which must never fall."""
+        self.max_fairness_ids: int | None = None
+        """The operator's limit on the fairness ids that are shown at a time."""
         self._now = now
         self._uses: defaultdict[Names, _Use] = defaultdict(_Use)
         self._slots: set[Labels] = set()
+        self._slots_by_flow: Counter[str] = Counter()
         self._refused: set[Names] = set()
         self._idle_since: OrderedDict[Names, float] = OrderedDict()
         self._new_series = 0
@@ -113,17 +116,25 @@ class ClientNames:
             self._prune()
 
     def _slot(self, model: str, target: str, flow: str, priority: str) -> Labels:
+        flow = flow if self._may_show(flow) else OTHER
         for shown, limit in ((flow, MAX_FLOWS), (OTHER, MAX_COMBINATIONS)):
             labels = model, target, shown, priority
             if labels in self._slots:
                 return labels
             if len(self._slots) < limit:
                 self._slots.add(labels)
+                self._slots_by_flow[shown] += 1
                 self._uses[_names((model, target), shown)].slots.add(labels)
                 return labels
         return OTHER, OTHER, OTHER, priority
 
+    def _may_show(self, flow: str) -> bool:
+        shown, limit = self._slots_by_flow, self.max_fairness_ids
+        return limit is None or flow in shown or len(shown) - (OTHER in shown) < limit
+
     def _free_slots(self, use: _Use) -> None:
+        if use.slots:
+            self._slots_by_flow -= Counter(labels[2] for labels in use.slots)
         self._slots -= use.slots
         use.slots.clear()
 
