@@ -44,6 +44,8 @@ from .roles import (
     Source,
     Syncer,
 )
+from .selector import LabelSelector
+from .tls import ClientTls
 
 __all__ = [
     "IN_FLIGHT_LOAD",
@@ -53,6 +55,7 @@ __all__ = [
     "TOKENS",
     "Answered",
     "BoundedReader",
+    "ClientTls",
     "ConfigError",
     "Discovery",
     "Duration",
@@ -66,6 +69,7 @@ __all__ = [
     "Host",
     "InFlightLoad",
     "Key",
+    "LabelSelector",
     "LatencyPrediction",
     "Media",
     "Metric",

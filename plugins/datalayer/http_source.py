@@ -1,13 +1,12 @@
 """The base of the sources that GET a path from every endpoint."""
 
 import asyncio
-import ssl
 from typing import Literal
 from urllib.parse import quote
 
 from pydantic import Field
 
-from epp.api import Duration, Endpoint, Params, Source
+from epp.api import ClientTls, Duration, Endpoint, Source
 
 from .api_key import ApiKey
 from .http_client import PATH_PUNCTUATION, HttpClient
@@ -15,7 +14,7 @@ from .http_client import PATH_PUNCTUATION, HttpClient
 _CERTIFICATE_REFRESH_SECONDS = 60
 
 
-class HttpParams(Params):
+class HttpParams(ClientTls):
     """Where and how to fetch from each endpoint."""
 
     scheme: Literal["http", "https"] = "http"
@@ -28,12 +27,6 @@ class HttpParams(Params):
     """The time between fetches, rounded to the refresh interval. 0 is every refresh."""
     insecure_skip_verify: bool = True
     """With https, whether any server certificate is accepted."""
-    ca_cert_path: str = ""
-    """A PEM file of the authorities to trust, in place of the system's."""
-    client_cert_path: str = ""
-    """A PEM file of the certificate to present."""
-    client_key_path: str = ""
-    """A PEM file of that certificate's key."""
     api_key_file: str = ""
     """A file with the servers' API key, which is sent as a bearer token. Changes are followed."""
     api_key_env: str = ""
@@ -47,8 +40,6 @@ class HttpSource(Source):
 
     def setup(self) -> None:
         params = self.params
-        if bool(params.client_cert_path) != bool(params.client_key_path):
-            raise ValueError("clientCertPath and clientKeyPath go together; set both or neither")
         self._has_files = bool(params.ca_cert_path or params.client_cert_path)
         if self._has_files and params.scheme == "http":
             self.host.log.warning("%s: certificates have no effect; set scheme: https", self.name)
@@ -58,7 +49,7 @@ class HttpSource(Source):
         self.interval = params.interval
         self._path = request_path(params.path)
         self._key = ApiKey(params.api_key_file, params.api_key_env)
-        self._tls = _tls_context(params) if params.scheme == "https" else None
+        self._tls = params.tls_context() if params.scheme == "https" else None
         self._clients: dict[Endpoint, HttpClient] = {}
 
     def fetch(self, endpoint: Endpoint) -> asyncio.Future[bytes]:
@@ -92,31 +83,10 @@ class HttpSource(Source):
 
     async def _reload_certificates(self) -> None:
         try:
-            self._tls = await asyncio.to_thread(_tls_context, self.params)
+            self._tls = await asyncio.to_thread(self.params.tls_context)
         except ValueError as error:
             self.host.log.warning("%s: keeping the certificates in use: %s", self.name, error)
 
 
 def request_path(path: str) -> str:
     return quote("/" + path.removeprefix("/"), safe=PATH_PUNCTUATION)
-
-
-def _tls_context(params: HttpParams) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    files = f"caCertPath {params.ca_cert_path}"
-    try:
-        if params.insecure_skip_verify:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        elif params.ca_cert_path:
-            context.load_verify_locations(params.ca_cert_path)
-        else:
-            context.load_default_certs()
-        if params.client_cert_path:
-            files = f"clientCertPath {params.client_cert_path} with {params.client_key_path}"
-            # With no password given, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(params.client_cert_path, params.client_key_path, password="")
-    except OSError as error:
-        message = f"cannot load {files}: {error.strerror}; give readable, unencrypted PEM files"
-        raise ValueError(message) from None
-    return context

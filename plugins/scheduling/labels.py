@@ -1,56 +1,18 @@
 """Routing by the endpoints' labels."""
 
-from collections.abc import Mapping
-from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from epp.api import Endpoints, Filter, Params, Request, Scorer
-
-
-class Requirement(Params):
-    """One expression of a label selector."""
-
-    key: str = Field(min_length=1)
-    """The label."""
-    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
-    """NotIn also holds where the label is absent."""
-    values: list[str] = Field(default=[])
-    """For In and NotIn."""
-
-    @model_validator(mode="after")
-    def _values_fit(self) -> Self:
-        if bool(self.values) != (self.operator in ("In", "NotIn")):
-            need = "takes no values; remove them" if self.values else "needs values; list some"
-            raise ValueError(f"{self.operator} {need}")
-        return self
-
-    def holds(self, labels: Mapping[str, str]) -> bool:
-        found = labels.get(self.key) in self.values if self.values else self.key in labels
-        return found == (self.operator in ("In", "Exists"))
-
-
-class LabelSelectorParams(Params):
-    """The parameters of label-selector-filter."""
-
-    match_labels: dict[str, str] = Field(default={})
-    """Labels that an endpoint must have, with these values."""
-    match_expressions: list[Requirement] = Field(default=[])
-    """Further requirements, all of which must hold."""
+from epp.api import Endpoints, Filter, LabelSelector, Params, Request, Scorer
 
 
 class LabelSelectorFilter(Filter):
     """Keep endpoints that match a Kubernetes label selector."""
 
-    params: LabelSelectorParams
+    params: LabelSelector
 
     def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
-        exact, rules = self.params.match_labels.items(), self.params.match_expressions
-        return [
-            e
-            for e in endpoints
-            if exact <= e.labels.items() and all(rule.holds(e.labels) for rule in rules)
-        ]
+        return [e for e in endpoints if self.params.matches(e.labels)]
 
 
 class ByLabelParams(Params):
