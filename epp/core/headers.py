@@ -9,6 +9,8 @@ DROPPED_REASON = "x-llm-d-request-dropped-reason"
 OBJECTIVE = "x-llm-d-inference-objective"
 FAIRNESS_ID = "x-llm-d-inference-fairness-id"
 MODEL_REWRITE = "x-llm-d-model-name-rewrite"
+TTL = "x-llm-d-inference-ttl"
+QUEUE_DURATION = "x-llm-d-flow-queue-duration-ms"
 
 # gRPC metadata: the mark on the stream of `epp probe`, and the picker's answer to it.
 PROBE = "x-epp-probe"

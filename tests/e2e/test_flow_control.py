@@ -50,7 +50,9 @@ async def test_high_priority_takes_the_next_slot_and_leavers_free_their_places(e
         task.cancel()
     await stack.picker.reaches(QUEUED, 0)
     slots.release()
-    assert (await urgent).status == 200
+    reply = await urgent
+    assert reply.status == 200
+    assert int(reply.headers["x-llm-d-flow-queue-duration-ms"]) > 0
     await stack.picker.idle()
     assert len(backend.seen) == 2
 

@@ -12,6 +12,8 @@ from tests.support.gate import ROLE, Gate, virtual
 from tests.support.internals import run_in_virtual_time
 from tests.support.plugins import endpoint, entry, make, pipeline, request
 
+TTL = "x-llm-d-inference-ttl"
+
 
 @virtual
 async def test_the_room_on_a_draining_endpoint_does_not_count():
@@ -121,6 +123,50 @@ async def test_requests_wait_for_an_empty_pool_under_its_own_limit():
     gate.set_pool([endpoint()])
     await asyncio.sleep(0.001)
     assert (gate.order, gate.refused) == (["late"], {"early": (503, "rejected-no-endpoints")})
+
+
+@pytest.mark.parametrize(
+    ("band", "asked", "seconds"),
+    [("10s", "1.5s", 1.5), ("10s", "1m", 10), ("0s", "1m30s", 90)]
+    + [("10s", bad, 10) for bad in ("0s", "-1s", "5", "soon", "111s" * 15 + "x", "1ms" * 99)],
+)
+@virtual
+async def test_a_client_may_shorten_its_wait(band, asked, seconds):
+    gate = Gate(defaultRequestTTL=band)
+    await gate.send("first")
+    await gate.send("waits", **{TTL: asked})
+    await asyncio.sleep(seconds - 0.1)
+    assert gate.refused == {}
+    await asyncio.sleep(0.2)
+    assert gate.refused == {"waits": (429, "rejected-ttl-expired")}
+
+
+@virtual
+async def test_a_clients_limit_is_its_deadline_but_not_while_the_pool_is_empty():
+    policy = "edf-ordering-policy"
+    gate = Gate(policy, defaultPriorityBand={"orderingPolicyRef": policy})
+    gate.set_pool([])
+    await gate.send("first", **{TTL: "1s"})
+    await asyncio.sleep(30)
+    gate.set_pool([endpoint()])
+    await asyncio.sleep(0.01)
+    await gate.send("patient")
+    await gate.send("hurried", **{TTL: "5s"})
+    await gate.finish(2)
+    assert gate.order == ["first", "hurried", "patient"]
+
+
+@pytest.mark.parametrize(("gates", "told"), [(["flowControl"], ["0", "251"]), ([], [None, None])])
+@virtual
+async def test_the_response_says_how_long_the_request_waited(gates, told):
+    gate = Gate(gates=gates)
+    await gate.send("first")
+    await gate.send("second")
+    responses = [gate.flights["first"].response]
+    await asyncio.sleep(0.2507)
+    await gate.finish()
+    responses.append(gate.flights["second"].response)
+    assert [r.set_headers.get("x-llm-d-flow-queue-duration-ms") for r in responses] == told
 
 
 @virtual

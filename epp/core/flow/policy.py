@@ -1,18 +1,22 @@
 """One config's flow control settings and plugins. A plugin that fails is worked around."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf, isnan
 from typing import Any, cast
 
 from epp.api import Endpoint, Endpoints, Request, SaturationDetector
 from epp.api.endpoint import ROLE_LABEL
+from epp.api.params import parse_duration
 from epp.config.schema import FlowControl
 
+from .. import headers
 from ..steps import BadResult, Step
 from .bands import Bands, Ticket
 from .holding import Holding
 
+_MAX_TTL_LENGTH = 64  # characters
 _BOTH = ("prefill-decode", "both", "encode-prefill-decode")
 _STAGES = {"prefill": {"prefill", "encode-prefill", *_BOTH}, "decode": {"", "decode", *_BOTH}}
 
@@ -28,8 +32,15 @@ class BandPolicy:
     ordering: Step
     fairness: Step
 
+    def ttl_of(self, request: Request) -> float:
+        """How long it may wait for a busy pool. Its client may ask for less than the band's."""
+        if 0 < len(asked := request.headers.get(headers.TTL, "")) <= _MAX_TTL_LENGTH:
+            with suppress(ValueError):
+                return min(self.ttl, parse_duration(asked) or inf)
+        return self.ttl
+
     def rank(self, request: Request, now: float) -> float:
-        return _number(self.ordering, inf, request, now, now + self.ttl)
+        return _number(self.ordering, inf, request, now, now + self.ttl_of(request))
 
     def choose(self, priority: int, heads: Mapping[str, tuple[float, int]]) -> str:
         try:

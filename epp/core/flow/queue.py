@@ -227,7 +227,7 @@ class Queue:
             ticket.timer = self._loop.call_later(ticket.held_until - now, self._end_hold, ticket)
         elif self.policy.queues:
             limits = self.policy.band(ticket.request.priority)
-            ttl = limits.ttl if self._pool.endpoints else limits.empty_pool_ttl
+            ttl = limits.ttl_of(ticket.request) if self._pool.endpoints else limits.empty_pool_ttl
             began = max(ticket.queued_at, ticket.held_until)
             if (delay := min(ttl, began + self.longest_wait(ticket.request.priority) - now)) < inf:
                 ticket.timer = self._loop.call_later(delay, self._expire, ticket)

@@ -5,6 +5,7 @@ from typing import cast
 
 from epp.api import Endpoints, Producer, Rejected, Request, Response
 
+from .. import headers
 from ..pool.endpoints import canonical
 from ..runner import PipelineRunner
 from ..scheduling.decisions import Decision
@@ -81,6 +82,9 @@ class Flight:
             await binding.when_there_is_room(self._accounts.labels)
         finally:
             self._accounts.scheduled(self.decision)
+        if self.response and self._queue.policy.queues:
+            waited_ms = int(self.decision.waited * 1000)
+            self.response.set_headers[headers.QUEUE_DURATION] = str(waited_ms)
 
     def _has_body(self) -> bool:
         return bool(self.request.body or self.request.prompts)
