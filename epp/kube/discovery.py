@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,14 +10,20 @@ from epp.api import Endpoints, Notices, PoolState
 
 from . import objects
 from .client import Api
-from .objects import POOL_GROUP, Pod, PoolSpec
+from .objects import POOL_GROUP, Objective, Pod, PoolSpec, Rewrite
 from .watch import Resource, Scope, Watch
 
 T = TypeVar("T")
 PODS = Resource("pods")
 POOLS = Resource("inferencepools", POOL_GROUP)
-# On a clash of names, the later group wins.
+# On a clash of names, the later one wins.
 GROUPS = ("inference.networking.x-k8s.io", "llm-d.ai")
+REWRITES = [Resource("inferencemodelrewrites", group, "v1alpha2") for group in GROUPS]
+# A cluster may serve either version or both, and one version may hide the other's fields.
+OBJECTIVES = [
+    *(Resource("inferenceobjectives", group, "v1alpha2") for group in GROUPS),
+    Resource("inferenceobjectives", "llm-d.ai", "v1"),
+]
 # Parsers see only what the proxy hands them, so each works with either.
 PROTOCOLS = ("http", "kubernetes.io/h2c")
 # A state costs time for each endpoint, so changes to a large pool are taken in batches.
@@ -34,24 +40,20 @@ class ClusterPool:
         """Whether the pool exists, can be served, and has had its pods listed."""
         self._notices = Notices(logging.getLogger("epp.kube"))
         self._scope = Scope(api, namespace, self._notices, asyncio.Event())
-        self._pool = pool
+        self._pool, self._group = pool, group
         self._pools = Watch(
             self._scope, POOLS, objects.read_pool, fieldSelector=f"metadata.name={pool}"
         )
-        self._objectives = self._in_groups("inferenceobjectives", objects.read_objective, group)
-        self._rewrites = self._in_groups("inferencemodelrewrites", objects.read_rewrite, group)
+        self._objectives: list[Watch[Objective]] = []
+        self._rewrites: list[Watch[Rewrite]] = []
+        if isinstance(pool, str):
+            read_rewrite = partial(objects.read_rewrite, pool, group)
+            self._objectives = [Watch(self._scope, r, objects.read_objective) for r in OBJECTIVES]
+            self._rewrites = [Watch(self._scope, r, read_rewrite) for r in REWRITES]
         self._tasks: dict[Watch[Any], asyncio.Task[None]] = {}
         self._selector = ""
         self._pods: Watch[Pod] | None = None
         self._endpoints: Endpoints | None = None
-
-    def _in_groups(
-        self, plural: str, read: Callable[[str, str, objects.Document], T | None], pool_group: str
-    ) -> list[Watch[T]]:
-        if not isinstance(self._pool, str):
-            return []
-        keep = partial(read, self._pool, pool_group)
-        return [Watch(self._scope, Resource(plural, group, "v1alpha2"), keep) for group in GROUPS]
 
     async def states(self) -> AsyncIterator[PoolState]:
         """The first is empty and comes at once, so that the ports open without the API server."""
@@ -69,7 +71,7 @@ class ClusterPool:
                     and self._endpoints is not None
                     and all(watch.tried for watch in attached)
                 )
-                yield self._state() if spec else PoolState()
+                yield self._state(spec) if spec else PoolState()
                 self.ready = ready  # only now has the state been taken
                 size = len(self._endpoints or ())
                 await asyncio.sleep(min(size * PAUSE_PER_ENDPOINT, LONGEST_PAUSE))
@@ -138,15 +140,19 @@ class ClusterPool:
                 text = f"pods match {where}, but none is ready with an active port"
             self._notices.say("pods", text)
 
-    def _state(self) -> PoolState:
-        rewrites = sorted(self._merge(self._rewrites).items(), key=lambda r: (r[1].created, r[0]))
-        return PoolState(
-            self._endpoints or (),
-            self._merge(self._objectives),
-            {name: rewrite.rules for name, rewrite in rewrites},
-        )
+    def _state(self, spec: PoolSpec) -> PoolState:
+        priorities = {
+            name: objective.priority
+            for name, objective in self._items(self._objectives)
+            if objective.applies_to(str(self._pool), self._group, spec.labels)
+        }
+        rewrites = dict(self._items(self._rewrites))
+        by_age = sorted(rewrites, key=lambda name: (rewrites[name].created, name))
+        rules = {name: rewrites[name].rules for name in by_age}
+        return PoolState(self._endpoints or (), priorities, rules)
 
-    def _merge(self, watches: Sequence[Watch[T]]) -> dict[str, T]:
+    def _items(self, watches: Sequence[Watch[T]]) -> list[tuple[str, T]]:
+        """The objects of one kind, with their names. It logs whether the cluster has the kind."""
         if watches:
             resource = watches[-1].resource
             if all(watch.undefined for watch in watches):
@@ -154,4 +160,4 @@ class ClusterPool:
                 self._notices.say(resource.plural, text, level=logging.INFO)
             else:
                 self._notices.end(resource.plural, f"the cluster has {resource.plural} now")
-        return {name: item for watch in watches for name, item in watch.items.items()}
+        return [item for watch in watches for item in watch.items.items()]

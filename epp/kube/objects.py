@@ -1,16 +1,18 @@
 """What routing needs from each kind of object. One that cannot be used raises ValueError."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from epp.api import Endpoint, RewriteRule
+from epp.api import Endpoint, LabelSelector, RewriteRule
 from epp.files.validation import describe
 
+M = TypeVar("M", bound=BaseModel)
 POOL_GROUP = "inference.networking.k8s.io"
+_POOL_KIND = "InferencePool"
 _ACTIVE_PORTS = ("llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports")
 Document = dict[str, Any]
 
@@ -22,6 +24,8 @@ class PoolSpec:
     selector: str
     ports: tuple[int, ...]
     protocol: str = "http"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The InferencePool's own, by which objectives select it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,22 @@ class Pod:
         for rank, port in enumerate(ports if self.ip else ()):
             if self.active_ports is None or str(port) in self.active_ports:
                 yield Endpoint(f"{name}-rank-{rank}", self.ip, port, namespace, self.labels, name)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """An InferenceObjective: a priority, and the pools in which it holds."""
+
+    priority: int
+    pools: frozenset[tuple[str, str]]
+    """The name and group of each pool that it refers to."""
+    selector: LabelSelector | None
+
+    def applies_to(self, pool: str, group: str, labels: Mapping[str, str] | None) -> bool:
+        """`labels` are the InferencePool's own, or None if there is no such object."""
+        if (pool, group) in self.pools:
+            return True
+        return self.selector is not None and labels is not None and self.selector.matches(labels)
 
 
 @dataclass(frozen=True)
@@ -67,28 +87,27 @@ class _Pool(msgspec.Struct, rename="camel"):
     app_protocol: str = ""
 
 
-class _PoolRef(msgspec.Struct, frozen=True):
-    """The pool that an object belongs to."""
+class _PoolRef(msgspec.Struct):
+    """A pool that an object belongs to."""
 
     name: str
     group: str = POOL_GROUP
+    kind: str = _POOL_KIND
 
 
-class _Attached(msgspec.Struct, rename="camel"):
-    """The `spec` of any object that belongs to a pool."""
-
-    pool_ref: _PoolRef
-
-
-class _Objective(msgspec.Struct):
-    """An InferenceObjective's `spec`."""
+class _Objective(msgspec.Struct, rename="camel"):
+    """An InferenceObjective's `spec`, of either version."""
 
     priority: int | None = None
+    pool_ref: _PoolRef | None = None
+    pool_refs: list[_PoolRef] | None = None
+    pool_selector: Document | None = None
 
 
-class _Rewrite(msgspec.Struct):
+class _Rewrite(msgspec.Struct, rename="camel"):
     """An InferenceModelRewrite's `spec`."""
 
+    pool_ref: _PoolRef
     rules: list[Document] = []
 
 
@@ -98,6 +117,7 @@ def read_pool(document: Document) -> PoolSpec:
         ",".join(f"{key}={value}" for key, value in sorted(spec.selector.match_labels.items())),
         tuple(dict.fromkeys(port.number for port in spec.target_ports)),
         spec.app_protocol or "http",
+        document["metadata"].get("labels") or {},
     )
 
 
@@ -116,23 +136,32 @@ def read_pod(document: Document) -> Pod:
     )
 
 
-def read_objective(pool: str, group: str, document: Document) -> int | None:
-    if not _refers_to(pool, group, document):
-        return None
-    return msgspec.convert(document["spec"], _Objective).priority or 0
+def read_objective(document: Document) -> Objective:
+    """One that names no pool is no error: that is how v1 shows an object with a `poolRef`."""
+    spec = msgspec.convert(document.get("spec"), _Objective)
+    refs = [ref for ref in spec.pool_refs or () if ref.kind == _POOL_KIND]
+    if spec.pool_ref:
+        refs.append(spec.pool_ref)
+    selector = None
+    if spec.pool_selector is not None:
+        selector = _validated(LabelSelector, spec.pool_selector, "poolSelector")
+        if not (selector.match_labels or selector.match_expressions):
+            raise ValueError("poolSelector is empty; give it matchLabels or matchExpressions")
+    return Objective(spec.priority or 0, frozenset((r.name, r.group) for r in refs), selector)
 
 
 def read_rewrite(pool: str, group: str, document: Document) -> Rewrite | None:
-    if not _refers_to(pool, group, document):
+    spec = msgspec.convert(document.get("spec"), _Rewrite)
+    if (spec.pool_ref.name, spec.pool_ref.group) != (pool, group):
         return None
-    rules = msgspec.convert(document["spec"], _Rewrite).rules
+    rules = [_validated(RewriteRule, rule) for rule in spec.rules]
+    return Rewrite(document["metadata"]["creationTimestamp"], rules)
+
+
+def _validated(model: type[M], data: Document, *at: str) -> M:
     try:
-        checked = [RewriteRule.model_validate(rule) for rule in rules]
+        return model.model_validate(data)
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, error['loc']))}: {describe(error)}") from None
-    return Rewrite(document["metadata"]["creationTimestamp"], checked)
-
-
-def _refers_to(pool: str, group: str, document: Document) -> bool:
-    return msgspec.convert(document.get("spec"), _Attached).pool_ref == _PoolRef(pool, group)
+        where = ".".join(map(str, (*at, *error["loc"])))
+        raise ValueError(f"{where}: {describe(error)}") from None

@@ -241,6 +241,55 @@ async def test_crds_that_come_later_and_an_unknown_protocol(kube, api_of, launch
         assert caplog.text.count(line) == 1
 
 
+async def test_objectives_follow_the_pools_labels_and_outlive_v1alpha2(kube, api_of, launch):
+    def version(name, served, *fields):
+        kept = {"x-kubernetes-preserve-unknown-fields": True}
+        spec = {"type": "object", "properties": dict.fromkeys(("priority", *fields), kept)}
+        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+        return {"name": name, "served": served, "storage": name == "v1alpha2", "schema": schema}
+
+    def define(serves_v1alpha2):
+        definition = crd(NEW_GROUP, "InferenceObjective", "v1alpha2")
+        definition["spec"]["versions"] = [
+            version("v1alpha2", serves_v1alpha2, "poolRef", "poolRefs", "poolSelector"),
+            version("v1", True, "poolRefs", "poolSelector"),
+        ]
+        kube.apply(definition)
+        kube.cluster.wait_for("GET", f"/apis/{NEW_GROUP}/v1", good=lambda r: r["resources"])
+
+    def objective(version, name, **spec):
+        kube.apply(manifest(f"{NEW_GROUP}/{version}", "InferenceObjective", name, spec=spec))
+
+    async def discover():
+        pool, states = ClusterPool(api, kube.name, "pool"), []
+
+        async def follow():
+            async for state in pool.states():
+                states.append(state)
+
+        launch(follow())
+        await until(lambda: pool.ready)
+        return lambda: states[-1].objectives
+
+    kube.cluster.install((POOL_GROUP, "InferencePool", "v1"))
+    define(serves_v1alpha2=True)
+    path = kube.cluster.path(kube.pool([8000]))
+    objective("v1alpha2", "old", priority=1, poolRef={"name": "pool"})
+    objective("v1", "listed", priority=2, poolRefs=[{"name": "another"}, {"name": "pool"}])
+    objective("v1", "selects", priority=3, poolSelector={"matchLabels": {"tier": "gold"}})
+    api = await api_of(kube.in_cluster(kube.account()))
+    priorities = await discover()
+    assert priorities() == {"old": 1, "listed": 2}
+    for tier, more in (("gold", {"selects": 3}), ("tin", {})):
+        labelled = {"metadata": {"labels": {"tier": tier}}}
+        kube.cluster.call("PATCH", path, labelled, "application/merge-patch+json")
+        await until(lambda more=more: priorities() == {"old": 1, "listed": 2, **more})
+
+    define(serves_v1alpha2=False)
+    kube.cluster.wait_for("GET", f"/apis/{NEW_GROUP}", good=lambda r: len(r["versions"]) == 1)
+    assert (await discover())() == {"listed": 2}
+
+
 async def test_the_token_is_read_again_when_refused_and_when_old(kube, api_of, monkeypatch):
     good, weak = kube.account(), kube.account("weak", [rule([""], ["services"])])
     api = await api_of(kube.in_cluster("revoked"))

@@ -78,7 +78,7 @@ from epp.kube.client import ApiError, connect
 from epp.kube.credentials import NoCluster
 from epp.kube.discovery import PODS, POOLS, ClusterPool
 from epp.kube.lease import Election
-from epp.kube.objects import read_pod
+from epp.kube.objects import read_objective, read_pod
 from epp.server import configuration, log_writer, logs, tracing
 from epp.server.app import running
 from epp.server.certificates import metrics_certificate
