@@ -24,19 +24,16 @@ MOST_RETRIES = 10
 # Where the picker names a request for that report. Envoy sends `envoy.lb` back with every chunk.
 OWN_NAMESPACE, TOKEN = "epp", "token"
 
-# These steer traffic, so a client's own values are removed.
-PICKER_ONLY = (
-    DESTINATION,
-    SUBSET,
-    SERVED,
-    "x-prefiller-host-port",
-    "x-encoder-hosts-ports",
-    "x-data-parallel-host-port",
-    "x-kv-cache-source-host-port",
-    "x-llm-d-prefiller-host-port",
-    "x-llm-d-encoder-hosts-ports",
-    "x-llm-d-kv-cache-source-host-port",
+# Sidecars read one spelling of these or the other. Where a plugin sets either, both are sent.
+_TWO_SPELLINGS = (
+    ("x-prefiller-host-port", "x-llm-d-prefiller-host-port"),
+    ("x-encoder-hosts-ports", "x-llm-d-encoder-hosts-ports"),
+    ("x-kv-cache-source-host-port", "x-llm-d-kv-cache-source-host-port"),
 )
+OTHER_SPELLING = dict(_TWO_SPELLINGS) | {new: old for old, new in _TWO_SPELLINGS}
+
+# These steer traffic, so a client's own values are removed.
+PICKER_ONLY = (DESTINATION, SUBSET, SERVED, "x-data-parallel-host-port", *OTHER_SPELLING)
 
 RENAMED = {
     "x-gateway-inference-objective": OBJECTIVE,

@@ -212,6 +212,9 @@ class Exchange:
         flight, mutation = self.flight, response.header_mutation
         response.clear_route_cache = True
         values = {**flight.request.set_headers, headers.DESTINATION: flight.request.target_endpoint}
+        for name, value in flight.request.set_headers.items():
+            if other := headers.OTHER_SPELLING.get(name):
+                values.setdefault(other, value)
         if flight.retries:
             # So that the client gets the last server's answer when the list runs out.
             others = flight.request.target_endpoint.count(",")

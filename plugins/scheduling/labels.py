@@ -1,6 +1,5 @@
 """Routing by the endpoints' labels."""
 
-
 from pydantic import Field
 
 from epp.api import Endpoints, Filter, LabelSelector, Params, Request, Scorer

@@ -34,11 +34,14 @@ async def start_stages(stack):
 async def test_stage_headers_are_the_pickers_and_never_the_clients(either_stack):
     stack = either_stack
     decode, prefill, *encoders = await start_stages(stack)
-    forged = dict.fromkeys((PREFILLER, ENCODERS), decode.address)
+    renamed = {name: name.replace("x-", "x-llm-d-", 1) for name in (PREFILLER, ENCODERS)}
+    forged = dict.fromkeys((*renamed, *renamed.values()), decode.address)
 
     async def seen(content):
         assert (await stack.send(chat(content), headers=forged)).backend == "decode"
-        return {name: value for name, value in decode.seen[-1].headers.items() if name in forged}
+        got = decode.seen[-1].headers
+        assert all(got.get(old) == got.get(new) for old, new in renamed.items())
+        return {name: got[name] for name in renamed if name in got}
 
     assert await seen("short") == {}
     assert await seen("long " * 200) == {PREFILLER: prefill.address}

@@ -223,7 +223,8 @@ async def test_the_header_handler_runs_the_named_profile():
     profiles = [{"name": name, "plugins": []} for name in ("decode", "other")]
     rig = Rig("header-profile-handler", schedulingProfiles=profiles)
     assert list((await rig.send()).request.picks) == ["decode"]
-    assert list((await rig.send(headers={"epp-profile": "other"})).request.picks) == ["other"]
+    for sent in ({"epp-profile": "other"}, {"x-llm-d-epp-profile": "other", "epp-profile": "no"}):
+        assert list((await rig.send(headers=sent)).request.picks) == ["other"]
     with pytest.raises(Rejected, match="one of decode, other") as refusal:
         await rig.send(headers={"epp-profile": "nope"})
     assert refusal.value.status == 429
