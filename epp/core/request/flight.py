@@ -76,7 +76,8 @@ class Flight:
             self._accounts.open(self.body.rewrite)
         await self.pipeline.before_routing(self.request)
         if not self._has_body():
-            return self._commit(self._decider().choose_at_random())
+            self._commit(self._decider().choose_at_random())
+            return
         binding = Binding(self._decider(), self.parser, self._queue, self._commit)
         try:
             await binding.when_there_is_room(self._accounts.labels)
