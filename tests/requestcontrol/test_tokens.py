@@ -3,7 +3,7 @@ import struct
 
 import pytest
 
-from epp.api import TOKENS, Media
+from epp.api import TOKENS, ConfigError, Media
 from tests.support.internals import MAX_MEDIA_TOKENS
 from tests.support.plugins import make, request, written
 
@@ -102,3 +102,14 @@ def test_audio_by_its_length():
     header = b"RIFF\0\0\0\0WAVEfmt " + struct.pack("<IHHII", 16, 1, 1, 8000, 8000)
     wav = "data:audio/wav;base64," + base64.b64encode(header + bytes(16_000)).decode()
     assert tokens([Media("audio", wav)], audio={}).count == 50
+
+
+def test_audio_in_the_go_pickers_spelling():
+    clip = Media("audio", "a" * 64_000)  # 48,000 bytes
+    audio = {"tokensPerSecond": 10, "defaultBytesPerSecond": 8000, "overheadTokens": 3}
+    assert tokens([clip], audio=audio).count == 63
+    assert tokens([clip], audio={**audio, "maxAudioTokens": 40}).count == 43
+    stated = {"x-llm-d-audio-bytes-per-second": "24000"}
+    assert tokens([clip], headers=stated, audio=audio).count == 23
+    with pytest.raises(ConfigError, match="keep one kind"):
+        tokens([clip], audio={**audio, "dynamic": {"tokensPerSecond": 5}})

@@ -3,9 +3,16 @@
 import re
 from base64 import b64decode
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from epp.api import Params
 
@@ -176,24 +183,45 @@ class Audio(Params):
     """The seconds in a clip given by URL, with no x-llm-d-audio-duration-seconds header."""
     max_audio_tokens: NonNegativeInt = 0
     """The most tokens in a clip. 0 is no limit."""
+    overhead_tokens: NonNegativeInt = 0
+    """Tokens added to each clip, after that limit."""
+    tokens_per_second: NonNegativeFloat = 0
+    """The Go picker's spelling of dynamic.tokensPerSecond. 0 leaves it to that key."""
+    default_bytes_per_second: NonNegativeInt = 0
+    """The Go picker's spelling of dynamic.bytesPerSecond. 0 leaves it to that key."""
     dynamic: DynamicAudio = DynamicAudio()
     """For the dynamic mode."""
     static: StaticAudio = StaticAudio()
     """For the static mode."""
 
+    @model_validator(mode="after")
+    def _has_one_spelling(self) -> Self:
+        flat = self.tokens_per_second or self.default_bytes_per_second
+        if flat and (self.mode == "static" or self.dynamic != DynamicAudio()):
+            raise ValueError(
+                "tokensPerSecond and defaultBytesPerSecond replace mode and dynamic; keep one kind"
+            )
+        return self
+
     def tokens(self, source: str, headers: Mapping[str, str]) -> float:
         if self.mode == "static":
-            return self.static.static_token
+            return self.static.static_token + self.overhead_tokens
         stated = _positive(headers.get("x-llm-d-audio-duration-seconds", ""))
-        seconds = stated or self._seconds(source)
-        tokens = seconds * self.dynamic.tokens_per_second + self.dynamic.fixed_overhead_tokens
-        return min(tokens, self.max_audio_tokens or tokens)
+        seconds = stated or self._seconds(source, headers)
+        rate = self.tokens_per_second or self.dynamic.tokens_per_second
+        tokens = seconds * rate + self.dynamic.fixed_overhead_tokens
+        return min(tokens, self.max_audio_tokens or tokens) + self.overhead_tokens
 
-    def _seconds(self, source: str) -> float:
+    def _seconds(self, source: str, headers: Mapping[str, str]) -> float:
         if "://" in source[:16]:
             return self.default_duration
         start = source.find(",", 0, 256) + 1  # past a data URL's type
-        rate = _wav_bytes_per_second(source[start : start + 44]) or self.dynamic.bytes_per_second
+        rate = (
+            _wav_bytes_per_second(source[start : start + 44])
+            or _positive(headers.get("x-llm-d-audio-bytes-per-second", ""))
+            or self.default_bytes_per_second
+            or self.dynamic.bytes_per_second
+        )
         return (len(source) - start) * 3 / 4 / rate
 
 

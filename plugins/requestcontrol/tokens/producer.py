@@ -33,6 +33,8 @@ class TokenProducer(Producer):
     def _use_engines(self, vllm: Vllm) -> None:
         from .engines import Engines  # aiohttp is slow to import
 
+        for warning in vllm.warnings():
+            self.host.log.warning(warning)
         self._engines = engines = Engines(vllm, self.params.model_name, self.host)
         self.timeout = max(vllm.timeout, vllm.mm_timeout) + 1  # our own deadline comes first
         text = "Requests that needed an engine's tokens: ok, or why they were estimated."

@@ -1,19 +1,27 @@
 """What to send to an engine's render and tokenize routes, and how to read their answers."""
 
 import struct
-from typing import Annotated
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Annotated, NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from epp.api import Media, Request, Tokens
 
+from .as_chat import as_chat
+from .params import Vllm
+
 TOKEN_MASK = 0xFFFFFFFF
+TOKENIZE = "/tokenize"
 _RENDERED = ("chat/completions", "completions", "messages", "responses")
 # These say how to deliver a generation. All else is passed on, since it may decide the tokens.
 _LEFT_OUT = ("stream", "stream_options", "kv_transfer_params")
 _MAX_BATCH = 16  # vLLM's /tokenize takes one prompt a call
 _MAX_KEYS = 200_000  # each at the top of a body becomes two objects
+_MAX_TRANSLATED_VALUES = 100_000  # a translation decodes the whole body, on the event loop
+_NO_TENSORS = {"return_mm_kwargs": False, "mm_payload": "none"}  # vLLM's old and new spelling
 
 _Ids = Annotated[list[int], msgspec.Meta(min_length=1)]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -60,13 +68,21 @@ _RENDER_REPLY = msgspec.json.Decoder(_Rendered | list[_Rendered])
 _TOKENIZE_REPLY = msgspec.json.Decoder(_Tokenized)
 
 
+class Route(NamedTuple):
+    """One way to get a request's tokens."""
+
+    path: str
+    bodies: Iterable[bytes]
+    """What to post, one call each. They are encoded only when they are taken."""
+    read: Callable[[bytearray], Tokens]
+
+
 class Question:
     """One request, as each route wants it."""
 
-    def __init__(self, request: Request) -> None:
-        self._prompts = request.prompts
+    def __init__(self, request: Request, params: Vllm) -> None:
+        self._body, self._prompts, self._params = request.body, request.prompts, params
         self._api = next((a for a in (*_RENDERED, "generate") if request.path.endswith(a)), "")
-        self.render_path = f"/v1/{self._api}/render" if self._api in _RENDERED else ""
         self.has_media = any(isinstance(part, Media) for p in request.prompts for part in p)
         if request.body.count(b":") > _MAX_KEYS:
             raise NoTokens("unsupported")
@@ -77,25 +93,59 @@ class Question:
         for key in _LEFT_OUT:
             self._fields.pop(key, None)
 
-    def body(self, model: str, **fields: object) -> bytes:
-        named = {"model": model} if model else {}
-        try:
-            return msgspec.json.encode({**self._fields, **named, **fields})
-        except UnicodeEncodeError:
-            raise NoTokens("unsupported") from None
+    def routes(self, model: str) -> Iterator[Route]:
+        """The ways to ask, best first."""
+        params = self._params
+        modes = {"messages": params.messages_render_mode, "responses": params.responses_render_mode}
+        mode = modes.get(self._api, "native")
+        if self._api in _RENDERED and mode != "legacy":
+            yield self._render(self._api, {**self._fields, **self._short_output()}, model, True)
+        if mode != "native" and (chat := self._as_chat()):
+            # The engine's own translation may differ, so ours is trusted only if it was asked for.
+            exact = mode == "legacy"
+            yield self._render("chat/completions", {**chat, "max_tokens": 1}, model, exact)
+            if not self.has_media and "reasoning_effort" not in chat:
+                yield _tokenize([chat], model, exact)
+        if bodies := self._tokenize_bodies():
+            yield _tokenize(bodies, model, True)
 
-    def tokenize_bodies(self, model: str) -> list[bytes]:
+    def _render(self, api: str, fields: Mapping[str, object], model: str, exact: bool) -> Route:
+        if self._params.omit_mm_kwargs:
+            fields = {**fields, **_NO_TENSORS}
+        read = partial(self._read_rendered, exact=exact and not self.has_media)
+        return Route(f"/v1/{api}/render", _encoded([fields], model), read)
+
+    def _short_output(self) -> dict[str, int]:
+        """The limits for prefillOnly. Where a prompt is truncated, the client's decide how."""
+        fields = self._fields
+        truncates = fields.get("truncate_prompt_tokens", _NULL) != _NULL or (
+            "truncation" in fields and bytes(fields["truncation"]) != b'"disabled"'
+        )
+        if truncates or not self._params.prefill_only:
+            return {}
+        limits = {"max_completion_tokens": 1, "max_output_tokens": 1, "min_tokens": 0}
+        return {"max_tokens": 1} | {key: n for key, n in limits.items() if key in fields}
+
+    def _as_chat(self) -> dict[str, object] | None:
+        if self._body.count(b",") > _MAX_TRANSLATED_VALUES:
+            return None
+        try:
+            return as_chat(self._api, msgspec.json.decode(self._body))
+        except (ValueError, RecursionError):
+            return None
+
+    def _tokenize_bodies(self) -> list[dict[str, object]]:
         """One for each prompt, or none if /tokenize would not give what the engine computes on."""
         if self.has_media or "truncate_prompt_tokens" in self._fields:
             return []
         if self._api == "chat/completions":
-            return [self.body(model, **self._template_arguments())]
+            return [{**self._fields, **self._template_arguments()}]
         if self._api not in ("completions", "generate") or len(self._prompts) > _MAX_BATCH:
             return []
         texts = [p[0] for p in self._prompts if len(p) == 1 and isinstance(p[0], str)]
         if len(texts) < len(self._prompts):
             return []
-        return [self.body(model, prompt=text) for text in texts]
+        return [{**self._fields, "prompt": text} for text in texts]
 
     def _template_arguments(self) -> dict[str, object]:
         """vLLM's chat route gives these fields to the template, but its /tokenize ignores them."""
@@ -112,18 +162,30 @@ class Question:
             moved["enable_thinking"] = bytes(found["reasoning_effort"]) != b'"none"'
         return {"chat_template_kwargs": {**given, **moved}}
 
-    def read_rendered(self, reply: bytearray) -> Tokens:
+    def _read_rendered(self, reply: bytearray, exact: bool) -> Tokens:
         decoded = _RENDER_REPLY.decode(reply)
         prompts = decoded if isinstance(decoded, list) else [decoded]
         if len(prompts) != len(self._prompts):
             raise NoTokens("bad_reply")
         if self.has_media and not any(prompt.features for prompt in prompts):
             raise NoTokens("unsupported")
-        return Tokens([_with_media_marked(prompt) for prompt in prompts], not self.has_media)
+        return Tokens([_with_media_marked(prompt) for prompt in prompts], exact)
 
 
-def read_tokenized(reply: bytearray) -> bytes:
-    return pack(_TOKENIZE_REPLY.decode(reply).tokens)
+def _tokenize(bodies: Iterable[Mapping[str, object]], model: str, exact: bool) -> Route:
+    def read(reply: bytearray) -> Tokens:
+        return Tokens([pack(_TOKENIZE_REPLY.decode(reply).tokens)], exact)
+
+    return Route(TOKENIZE, _encoded(bodies, model), read)
+
+
+def _encoded(bodies: Iterable[Mapping[str, object]], model: str) -> Iterator[bytes]:
+    named = {"model": model} if model else {}
+    for fields in bodies:
+        try:
+            yield msgspec.json.encode({**fields, **named})
+        except (UnicodeEncodeError, RecursionError):
+            raise NoTokens("unsupported") from None
 
 
 def _with_media_marked(prompt: _Rendered) -> bytes:
