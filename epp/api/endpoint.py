@@ -88,6 +88,10 @@ class Endpoint:
     labels: Mapping[str, str] = field(default_factory=dict)
     pod: str = ""
     """The pod's name, where it differs from `name`."""
+    hostname: str = ""
+    """The pod's `spec.hostname`, if it has one."""
+    node_ip: str = ""
+    """The IP address of the pod's node, if discovery knows it."""
 
     address: str = field(init=False)
     """`ip:port`, with IPv6 in brackets."""

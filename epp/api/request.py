@@ -105,6 +105,9 @@ class Request:
     It is set with `target_model`. Other engines' names may hold a colon, so look that up first.
     """
 
+    remove_headers: tuple[str, ...] = ()
+    """The client's headers that the model server should not get, in lower case."""
+
     _slots: dict[object, Any] = field(default_factory=dict, repr=False)
 
 

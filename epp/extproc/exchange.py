@@ -223,6 +223,8 @@ class Exchange:
             values["content-length"] = str(len(flight.body.data))
         if clean:
             self._clean(mutation)
+        if flight.request.remove_headers:
+            mutation.remove_headers.extend(flight.request.remove_headers)
         renamed = flight.request.model != flight.request.target_model
         if renamed and "accept-encoding" in flight.request.headers:
             # The name could not be restored in a compressed response.

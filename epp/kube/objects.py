@@ -36,11 +36,22 @@ class Pod:
     """Empty unless the pod is ready."""
     labels: Mapping[str, str]
     active_ports: frozenset[str] | None
+    hostname: str
+    node_ip: str
 
     def endpoints(self, name: str, namespace: str, ports: tuple[int, ...]) -> Iterator[Endpoint]:
         for rank, port in enumerate(ports if self.ip else ()):
             if self.active_ports is None or str(port) in self.active_ports:
-                yield Endpoint(f"{name}-rank-{rank}", self.ip, port, namespace, self.labels, name)
+                yield Endpoint(
+                    f"{name}-rank-{rank}",
+                    self.ip,
+                    port,
+                    namespace,
+                    self.labels,
+                    pod=name,
+                    hostname=self.hostname,
+                    node_ip=self.node_ip,
+                )
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,8 @@ def read_pod(document: Document) -> Pod:
         status.get("podIP", "") if ready else "",
         metadata.get("labels") or {},
         None if listed is None else frozenset(port.strip() for port in listed.split(",")),
+        (document.get("spec") or {}).get("hostname", ""),
+        status.get("hostIP", ""),
     )
 
 

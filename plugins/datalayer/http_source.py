@@ -56,11 +56,16 @@ class HttpSource(Source):
         client = self._clients.get(endpoint)
         if client is None:
             port = self.params.port or endpoint.port
+            target = self.target_for(endpoint)
             client = HttpClient(
-                endpoint, port, self._path, lambda: self._tls, lambda: self.key_for(endpoint)
+                target, port, self._path, lambda: self._tls, lambda: self.key_for(endpoint)
             )
             self._clients[endpoint] = client
         return client.get()
+
+    def target_for(self, endpoint: Endpoint) -> Endpoint:
+        """The server that has this endpoint's page."""
+        return endpoint
 
     def key_for(self, endpoint: Endpoint) -> str:
         return self._key.value

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from epp.api import Endpoints, Filter, LabelSelector, Params, Request, Scorer
+from epp.api import Endpoints, Filter, LabelSelector, Params, Request, Response, Scorer
 
 
 class LabelSelectorFilter(Filter):
@@ -48,6 +48,8 @@ class HeaderLabelParams(Params):
     """The request header to read."""
     label_key: str = Field(min_length=1)
     """The label to compare it with."""
+    stamp_response_header: bool = True
+    """Set that header on the response, to the label of the endpoint that answered."""
 
 
 class HeaderLabelAffinityScorer(Scorer):
@@ -59,3 +61,8 @@ class HeaderLabelAffinityScorer(Scorer):
         wanted = request.headers.get(self.params.header_name.lower())
         key = self.params.label_key
         return [1.0 if wanted and e.labels.get(key) == wanted else 0.0 for e in endpoints]
+
+    def on_response(self, request: Request, response: Response) -> None:
+        value = (response.server or response.endpoint).labels.get(self.params.label_key)
+        if value and self.params.stamp_response_header:
+            response.set_headers[self.params.header_name.lower()] = value

@@ -179,7 +179,11 @@ def test_an_old_spelling_means_what_the_new_one_does(old, new, warned):
         ("featureGates: [flowcontrol]", "featureGates[0]", "did you mean flowControl?"),
         ("featureGates: [flowControl=maybe]", "featureGates[0]", "flowControl=true"),
         ("flowControl: {enableEviction: true}", "flowControl.enableEviction", "never aborted"),
-        (one("dcgm-extractor"), "plugins[0].type", "not supported here; the closest is core-"),
+        (
+            one("multicluster-metrics-extractor"),
+            "plugins[0].type",
+            "not supported here; the closest is core-",
+        ),
         (one("file-discovery", "path: '${DIR}/e'"), "plugins[0].parameters.path", "${DIR} is an"),
         (
             one("prefix-cache-scorer", "hashBlockSize: x"),

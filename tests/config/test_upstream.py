@@ -15,6 +15,7 @@ from tests.support.internals import (
     check,
     effective_yaml,
     engines,
+    installed,
     load_config_file,
     load_config_text,
 )
@@ -25,8 +26,10 @@ CONFIGS = Path(__file__).parents[3] / "shared/configs"
 if not CONFIGS.exists():
     pytest.skip("upstream's configs are not here", allow_module_level=True)
 ROWS = list(csv.DictReader((CONFIGS / "index.tsv").read_text().splitlines(), delimiter="\t"))
-LOADING = [r["file"] for r in ROWS if r["expect"] == "load"]
-REFUSED = {r["file"]: r["why refused"].split(": ")[-1] for r in ROWS if r["expect"] == "refuse"}
+CAUSES = {r["file"]: r["why refused"].split(": ")[-1] for r in ROWS if r["expect"] == "refuse"}
+# The index says what the first release did. A file must load once its plugin exists.
+REFUSED = {name: cause for name, cause in CAUSES.items() if cause not in installed()}
+LOADING = [r["file"] for r in ROWS if r["file"] not in REFUSED]
 
 
 @pytest.mark.parametrize("name", LOADING)

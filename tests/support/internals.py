@@ -100,7 +100,7 @@ from epp.sim.sessions import half_of
 from epp.sim.trace import TraceRequest, arrival_times, read_trace
 from epp.sim.traffic import Tally, chat_traffic
 from epp.sim.workloads import WORKLOADS, agents
-from epp_plugins.datalayer import redis_syncer
+from epp_plugins.datalayer import dcgm, redis_syncer
 from epp_plugins.datalayer.metrics.page import Family
 from epp_plugins.datalayer.model_router.catalog import MISSED_FOR
 from epp_plugins.datalayer.model_router.lists import MAX_MODELS

@@ -17,6 +17,7 @@ _STEPS = (
     disaggregation.upgrade,
     types.rename,
     parameters.drop_sidecar,
+    parameters.move_session_header,
     parameters.drop_ignored,
     parameters.keep_old_defaults,
     precise.upgrade,

@@ -1,4 +1,4 @@
-"""Parameters that have no effect, and defaults that have changed."""
+"""Parameters that have moved or have no effect, and defaults that have changed."""
 
 from ..draft import Draft
 from .config import OldConfig
@@ -36,6 +36,15 @@ def drop_sidecar(config: OldConfig) -> None:
             given.offer("vllm", Draft(old.at), old.at)
             text = "names a sidecar that is not used: vllm gives the tokens; remove it"
             config.warn(old.at, text)
+
+
+def move_session_header(config: OldConfig) -> None:
+    for plugin in config.plugins("session-affinity-scorer", "session-affinity-filter"):
+        given = plugin.section("parameters")
+        # An empty name meant the default.
+        if (old := given.take("headerName")) and old.value != "":
+            section = "encodedEndpointHeaderConfig"
+            config.move(old, given.section(section), "header", f"{section}.header")
 
 
 def drop_ignored(config: OldConfig) -> None:

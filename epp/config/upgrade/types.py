@@ -21,9 +21,6 @@ _MISSING = {
     "mm-embeddings-cache-producer": _PREFIX,
     "mm-embeddings-cache-scorer": _PREFIX,
     "predicted-latency-scorer": "predicted-latency-producer with latency-scorer",
-    "topology-affinity-filter": "label-selector-filter",
-    "topology-affinity-scorer": "header-label-affinity-scorer",
-    "topology-extractor": "",
     "multicluster-approx-prefix-cache-producer": "approx-prefix-cache-producer",
     "multicluster-file-discovery": "file-discovery, which takes DNS names",
     "multicluster-kv-cache-utilization-scorer": "kv-cache-utilization-scorer",
@@ -42,8 +39,6 @@ _MISSING = {
     "sheddable-eviction-filter": "priority-holdback-policy",
     "priority-then-time-eviction-order-policy": "priority-holdback-policy",
     "k8s-notification-source": "",
-    "dcgm-data-source": "metrics-data-source with the exporter's port",
-    "dcgm-extractor": "core-metrics-extractor with customMetrics",
 }
 
 
