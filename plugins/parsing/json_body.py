@@ -76,8 +76,6 @@ class Reader(Generic[S]):
             cause = "nests too deeply to be read; flatten it"
         except json.JSONDecodeError as error:
             cause = f"is not valid JSON: {error.msg}: line {error.lineno}, column {error.colno}"
-        except UnicodeError:
-            cause = "is not valid JSON: it is not UTF-8 text"
         except ValueError:
             cause = "holds a number with too many digits; shorten it"
         raise Rejected(400, f"The request body {cause}.")
@@ -95,8 +93,7 @@ class Reader(Generic[S]):
         try:
             return self._decoder.decode(document)
         except (msgspec.DecodeError, ValueError):
-            # The engines use json.loads, which also takes NaN, lone surrogates and a BOM.
-            value = json.loads(document)
+            value = _loads_leniently(document)
         return self._shape(*(member(value, key) for key in self._keys.values()))
 
     def _decode_what_fits(self, document: bytes) -> S:
@@ -111,7 +108,7 @@ class Reader(Generic[S]):
             cost = 0 if raw.startswith(b'"') else _values(raw)
             if cost <= budget:
                 budget -= cost
-                decoded[name] = json.loads(raw)
+                decoded[name] = _loads_leniently(raw)
         return self._shape(**decoded)
 
 
@@ -130,6 +127,14 @@ def _widened(
         places.append((name, attributes[key], inner_keys))
     fields = [(attribute, Any, None) for attribute in added]
     return Reader(msgspec.defstruct("Wider", fields, bases=(reader._shape,), rename=added)), places
+
+
+def _loads_leniently(document: bytes) -> Any:
+    """The engines use json.loads, which also takes NaN, lone surrogates and a BOM."""
+    try:
+        return json.loads(document)
+    except UnicodeDecodeError:  # some engines take that too, and they get the client's own bytes
+        return json.loads(document.decode("utf-8-sig", errors="replace"))
 
 
 def _values(document: bytes) -> int:
