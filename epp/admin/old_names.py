@@ -68,5 +68,12 @@ _ROWS: list[tuple[str, str, Mapping[str, str | None]]] = [
     ("kv_cache_index_lookup_hits_total", "kvcache_index_lookup_hits_total", {}),
     ("kv_cache_index_max_pod_hit_count_total", "kvcache_index_max_pod_hit_count_total", {}),
     ("kv_cache_index_lookup_latency_seconds", "kvcache_index_lookup_latency_seconds", {}),
+    *(
+        (f"kv_cache_events_{name}", f"kvcache_kvevents_{name}", {})
+        for name in (
+            "dedup_removed_hashes_suppressed_total",
+            "dedup_removed_hashes_forwarded_total",
+        )
+    ),
 ]
 OLD_NAMES = {PREFIX + name: OldName(old.replace("*", name), labels) for name, old, labels in _ROWS}

@@ -87,6 +87,24 @@ async def test_a_gap_is_replayed(fleet, mode, replay):
 
 
 @both_modes
+async def test_events_are_counted_as_the_go_picker_counts_them(fleet, mode):
+    def counted(name):
+        return fleet.rig.counts(f"kv_cache_events_{name}")
+
+    await fleet.start(mode)
+    await fleet.publish(FIRST, SECOND, SECOND)
+    await fleet.publish(removed(4), removed(4), removed(2))
+    assert counted("messages_received_total") == {("default/a",): 2}
+    assert counted("dedup_removed_hashes_suppressed_total") == {(): 1}
+    assert counted("dedup_removed_hashes_forwarded_total") == {(): 2}
+    assert counted("active_subscribers") == {(): 1}
+    await until(lambda: counted("pool_queue_depth") == {})
+    fleet.rig.set_pool([])
+    assert counted("messages_received_total") == {}
+    await until(lambda: counted("active_subscribers") == ({(): 1} if mode == "bound" else {}))
+
+
+@both_modes
 async def test_a_gap_without_replay_resets_and_the_guess_helps(fleet, mode):
     await fleet.start(mode)
     await fleet.publish(FIRST)

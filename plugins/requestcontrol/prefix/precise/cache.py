@@ -53,6 +53,8 @@ class Cache:
         self.levels = [(self, tier) for tier in range(TIERS)]
         self.missed = False
         """Set when a stored block could not be indexed."""
+        self.spare_removals = 0
+        """How many removals left another copy of their block in the same tier."""
         self._holders = holders
         self._group: int | None = None
         self._counts: dict[int, int] = {}  # by our hash, which several of the engine's may share
@@ -91,7 +93,8 @@ class Cache:
         shift = _COUNT_BITS * _tier(event.medium)
         for index, name in enumerate(event.block_hashes):
             block = self.blocks.get(name)
-            if block and (block.counts >> shift) % (1 << _COUNT_BITS):
+            if block and (copies := (block.counts >> shift) % (1 << _COUNT_BITS)):
+                self.spare_removals += copies > 1
                 self._count(block, -(1 << shift))
                 if not block.counts:
                     del self.blocks[name]

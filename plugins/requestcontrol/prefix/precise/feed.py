@@ -1,7 +1,8 @@
 """The ZeroMQ sockets. They outlive a plugin briefly, so that a reload loses no event."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import zmq
@@ -87,12 +88,13 @@ class Feed:
         }
 
     async def _persist(self, work: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            try:
-                await work()
-            except zmq.ZMQError as error:
-                self.intake.warn(f"{error}; retrying, with the approximate index meanwhile")
-                await asyncio.sleep(_RETRY)
+        with _counted_in(self.intake.metrics.subscribers.add):
+            while True:
+                try:
+                    await work()
+                except zmq.ZMQError as error:
+                    self.intake.warn(f"{error}; retrying, with the approximate index meanwhile")
+                    await asyncio.sleep(_RETRY)
 
     async def _listen(self) -> None:
         address = self._config.zmq_endpoint
@@ -129,12 +131,23 @@ class Feed:
             ports = self._ports[endpoint]
         if ports and (stream := self._index.stream(ports.endpoint, rank)):
             replay = partial(_replay, ports, rank)
-            await self.intake.receive(stream, int.from_bytes(number), payload, batch, replay)
+            self.intake.metrics.message_from(ports.endpoint)
+            with _counted_in(self.intake.metrics.unapplied.add):
+                await self.intake.receive(stream, int.from_bytes(number), payload, batch, replay)
         else:
             self.intake.metrics.batch("unknown_endpoint")
             self.intake.warn(
                 f"the topic {topic[:200]!r} names no ready endpoint; it should be kv@IP:PORT@MODEL"
             )
+
+
+@contextmanager
+def _counted_in(add_to_gauge: Callable[[float], None]) -> Iterator[None]:
+    add_to_gauge(1)
+    try:
+        yield
+    finally:
+        add_to_gauge(-1)
 
 
 def _socket(kind: int, address: str) -> Socket:

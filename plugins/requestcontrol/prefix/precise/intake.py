@@ -106,7 +106,7 @@ class Intake:
             if isinstance(event, Cleared):
                 self._reset(stream, "cleared")
                 continue
-            before = len(cache.blocks)
+            before, spare_before = len(cache.blocks), cache.spare_removals
             if isinstance(event, Stored):
                 if event.lora_name:
                     index.note_adapter(event.lora_name)
@@ -119,6 +119,10 @@ class Intake:
                     return
             change = len(cache.blocks) - before
             (metrics.admissions if change > 0 else metrics.evictions).add(abs(change))
+            if not isinstance(event, Stored):
+                spare = cache.spare_removals - spare_before
+                metrics.suppressed.add(spare)
+                metrics.forwarded.add(len(event.block_hashes) - spare)
             metrics.size.set(index.size)
             stream.heard |= bool(cache.unit)
             if cache.missed:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from epp.api import Host, Metric
+from epp.api import Endpoint, Host, Metric
 
 _LABELS = ("plugin_name", "plugin_type")
+_REMOVED = "dedup_removed_hashes"
 _LOOKUP_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1)
 
 
@@ -28,6 +29,20 @@ class IndexMetrics:
                 ("histogram", "lookup_latency_seconds", "Lookup time."),
             )
         )
+        self.subscribers, self.unapplied, workers, self.suppressed, self.forwarded = (
+            add(kind, f"kv_cache_events_{suffix}", text).labels()
+            for kind, suffix, text in (
+                ("gauge", "active_subscribers", "Sockets that wait for events."),
+                ("gauge", "pool_queue_depth", "Messages read from a socket and not yet applied."),
+                ("gauge", "pool_capacity", "Workers that apply events."),
+                ("counter", f"{_REMOVED}_suppressed_total", "Removals that left another copy."),
+                ("counter", f"{_REMOVED}_forwarded_total", "All other removals."),
+            )
+        )
+        workers.set(1)  # the event loop
+        self._messages = add(
+            "counter", "kv_cache_events_messages_received_total", "Messages.", "pod_identifier"
+        )
         size = add("gauge", "kv_cache_index_blocks", "Blocks in the index.", *_LABELS)
         self.size = size.labels(*self._own)
         self._batches, self._resets, self._fallbacks = (
@@ -39,6 +54,12 @@ class IndexMetrics:
             )
         )
 
+    def message_from(self, endpoint: Endpoint) -> None:
+        self._messages.labels(_identifier(endpoint)).add()
+
+    def forget(self, endpoint: Endpoint) -> None:
+        self._messages.forget(_identifier(endpoint))
+
     def batch(self, outcome: str) -> None:
         self._batches.labels(*self._own, outcome).add()
 
@@ -47,3 +68,7 @@ class IndexMetrics:
 
     def fallback(self, reason: str) -> None:
         self._fallbacks.labels(*self._own, reason).add()
+
+
+def _identifier(endpoint: Endpoint) -> str:
+    return f"{endpoint.namespace}/{endpoint.name}"

@@ -58,6 +58,7 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
     def on_endpoint_removed(self, endpoint: Endpoint) -> None:
         super().on_endpoint_removed(endpoint)
         self._index.drop(endpoint)
+        self._metrics.forget(endpoint)
         for feed in self._feed:
             feed.pool_changed.set()
 
