@@ -47,6 +47,8 @@ class RequestHandler(Params):
     """How request bodies are read and changed."""
 
     parsers: list[Ref] = Field(default_factory=list)
+    unclaimed_paths: Literal["forward", "refuse"] = "forward"
+    """What happens to a POST, or a request with a body, on a path that no parser claims."""
     propagate_priority: bool = False
     """Write each request's priority to its body's top-level `priority`."""
 

@@ -124,6 +124,8 @@ def test_the_effective_config_builds_itself():
     [
         (["queue-scorer"], {"schedulingProfiles": [{"name": "p"}]}, "queue-scorer is not used"),
         (["sglanghttp-parser"], {}, "list it in requestHandler.parsers"),
+        ([], {"requestHandler": {"parsers": refs("openai-parser")}}, "the Go picker answers 400"),
+        ([], {"requestHandler": {"unclaimedPaths": "refuse"}}, "takes every path"),
         ([], {"dataLayer": {"injectDefaults": False}}, "nothing is scraped"),
         ([], {"dataLayer": None}, "has no value"),
         (

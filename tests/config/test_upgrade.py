@@ -61,13 +61,14 @@ SPELLINGS = [
     ("featureGates: [dataLayer, prepareDataPlugins=false]", "", ["[0]", "[1]"]),
     ("featureGates: [enableLegacyMetrics, haPopulateNonLeaderDatastore]", "", ["[0]", "[1]"]),
     (
-        "parser: {pluginRef: openai-parser}",
-        "requestHandler: {parsers: [{pluginRef: openai-parser}]}",
+        "parser: {pluginRef: passthrough-parser}",
+        "requestHandler: {parsers: [{pluginRef: passthrough-parser}]}",
         ["parser"],
     ),
     (
-        "requestHandler: {parser: {pluginRef: openai-parser}}",
-        "requestHandler: {parsers: [{pluginRef: openai-parser}]}",
+        "requestHandler: {parser: {pluginRef: vllmhttp-parser}, unclaimedPaths: refuse}",
+        "requestHandler: {parsers: [{pluginRef: vllmhttp-parser}, {pluginRef: openai-parser}],"
+        " unclaimedPaths: refuse}",
         ["parser"],
     ),
     ("data: {injectDefaults: true}", "", ["data"]),

@@ -91,3 +91,16 @@ async def test_the_operator_can_limit_fairness_ids(limit, shown):
     for flow in "abca":
         await rig.send(headers={"x-llm-d-inference-fairness-id": flow})
     assert {labels[2]: count for labels, count in rig.counts("request_total").items()} == shown
+
+
+async def test_an_empty_queue_reads_zero():
+    rig = Rig(featureGates=["flowControl"])
+
+    def sizes_by_model():
+        assert rig.counts_now("flow_control_queue_size") == {}
+        gauge = rig.runtime.telemetry.metrics["llm_d_epp_flow_control_queue_size"]
+        return {labels[0]: series.value for labels, series in gauge.series.items()}
+
+    assert sizes_by_model() == {"": 0}
+    await rig.send()
+    assert sizes_by_model() == {"": 0, "m": 0}

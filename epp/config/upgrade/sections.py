@@ -23,7 +23,8 @@ def move(config: OldConfig) -> None:
     handler = root.section("requestHandler")
     for section in handler, root:
         if old := section.take("parser"):
-            config.move(Written([old.value], old.at), handler, "parsers", "requestHandler.parsers")
+            listed = Written(_parsers_of(config, old), old.at)
+            config.move(listed, handler, "parsers", "requestHandler.parsers")
     if old := root.take("saturationDetector"):
         _detector(config, old)
     _discovery(config, root.section("dataLayer"))
@@ -32,6 +33,15 @@ def move(config: OldConfig) -> None:
     if config.old_version:
         _injection(config, root.section("dataLayer"))
         _waiting(config, root.section("flowControl"))
+
+
+def _parsers_of(config: OldConfig, old: Written) -> list[object]:
+    """While a config had only one parser, vllmhttp-parser also read the OpenAI APIs."""
+    name = old.value.text("pluginRef") if isinstance(old.value, Draft) else ""
+    declared = config.named(name)
+    if (declared.text("type") if declared else name) != "vllmhttp-parser":
+        return [old.value]
+    return [old.value, Draft(old.at, pluginRef="openai-parser")]
 
 
 def _detector(config: OldConfig, old: Written) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..metrics.names import Labels
+from ..metrics.names import UNNAMED, Labels
 from ..metrics.telemetry import FAST, Telemetry
 from .bands import Bands
 from .policy import FlowPolicy
@@ -44,6 +44,12 @@ class FlowMetrics:
     def ended(self, labels: Labels, outcome: str, waited: float) -> None:
         self._wait.labels(*labels, self._pool, outcome).observe(waited)
         self._ends.labels(outcome, labels[3], self._pool).add()
+        self._show(labels)
+
+    def _show(self, labels: Labels) -> None:
+        """An autoscaler must read 0 from an empty queue. To it, a missing series is an error."""
+        self._size.labels(*labels, self._pool)
+        self._bytes.labels(*labels, self._pool)
 
     def sample_saturation(self, stages: Mapping[str, float]) -> None:
         self._saturation.series.clear()
@@ -51,6 +57,8 @@ class FlowMetrics:
             self._saturation.labels(self._pool, stage).set(value)
 
     def sample_queue(self, policy: FlowPolicy, bands: Bands) -> None:
+        if policy.queues:
+            self._show(UNNAMED)
         for metric in (self._size, self._bytes, *self._use.values()):
             for series in metric.series.values():
                 series.set(0)

@@ -173,7 +173,22 @@ class _Builder:
                 self.report.warn(at, f"has no effect after {parsers[-1].name}; list it before")
             elif parser:
                 parsers.append(parser)
+        if parsers:
+            self._warn_of_open_paths(parsers[-1])
         return parsers
+
+    def _warn_of_open_paths(self, last: api.Parser) -> None:
+        """Operators of the Go picker list parsers to close all other paths, such as /sleep."""
+        handler = self.config.request_handler
+        if not last.paths and handler.unclaimed_paths == "refuse":
+            text = f"has no effect: {last.name} takes every path; list the parsers without it"
+            self.report.warn(("requestHandler", "unclaimedPaths"), text)
+        elif last.paths and "unclaimed_paths" not in handler.model_fields_set:
+            self.report.warn(
+                ("requestHandler", "parsers"),
+                "paths that these do not claim are forwarded, where the Go picker answers 400; "
+                "set requestHandler.unclaimedPaths to refuse or forward",
+            )
 
     def _sources(self) -> Sources:
         layer = self.config.data_layer

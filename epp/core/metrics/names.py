@@ -25,9 +25,12 @@ MAX_COMBINATIONS = 400
 MAX_REFUSED = 32  # names that stay on the page, to show what is refused, but take no slot
 IDLE_SECONDS = 3600.0
 OTHER = "other"
+DEFAULT_FLOW = "default-flow"
+UNNAMED: Labels = "", "", DEFAULT_FLOW, "0"
+"""The labels of a request that names no model, flow or objective."""
 _MODEL_LABELS = ("model_name", "target_model_name", "target_model")
 _FLOW_LABELS = ("fairness_id",)
-_NOT_A_CLIENTS = frozenset({"", OTHER, "default-flow"})
+_NOT_A_CLIENTS = frozenset({"", OTHER, DEFAULT_FLOW})
 _NO_NAMES: Names = frozenset(), ""
 _PRUNE_EVERY = 10_000  # new series
 

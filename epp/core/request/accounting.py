@@ -6,10 +6,10 @@ from epp.api import Answered, Endpoint, Rejected, Request, Response
 from epp.api.instruments import Series
 from epp.api.request import PREFILL
 
-from ..metrics.names import Claim, Labels
+from ..metrics.names import UNNAMED, Claim, Labels
 from ..metrics.telemetry import Telemetry, attempt_labels, in_flight_labels
 from ..scheduling.decisions import Decision
-from .reading import DEFAULT_FLOW
+from .reading import name_unread_flow
 
 InFlightCounts = list[tuple[Endpoint, Series]]
 
@@ -22,7 +22,7 @@ class Accounts:
     """
 
     def __init__(self, telemetry: Telemetry, request: Request) -> None:
-        self.labels: Labels = "", "", DEFAULT_FLOW, "0"
+        self.labels: Labels = UNNAMED
         self._telemetry = telemetry
         self._request = request
         self._claim: Claim | None = None
@@ -51,6 +51,7 @@ class Accounts:
 
     def refused(self, error: Rejected) -> None:
         if not isinstance(error, Answered):
+            name_unread_flow(self._request)
             self._telemetry.requests.refused(self._request, error.status)
 
     def routed(self, first: Endpoint, size: int) -> None:

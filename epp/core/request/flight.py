@@ -52,6 +52,8 @@ class Flight:
         """Pick the destination, or raise `Rejected`. It suspends only if the request must wait."""
         request = self.request
         try:
+            if not self.parser:
+                reading.check_unclaimed(request, self.pipeline)
             await self._go_through_phases()
         except Rejected as error:
             self.refuse(error)

@@ -2,17 +2,16 @@
 
 from functools import partial
 
-from epp.api import Request
+from epp.api import Rejected, Request
 
 from .. import headers
+from ..metrics.names import DEFAULT_FLOW
 from ..runtime import Runtime
 from ..scheduling.pipeline import ParserSteps, Pipeline
 from .form_field import form_field
 from .json_field import text_field
 from .query_field import query_field, with_query_field
 from .rewriting import MAX_MODEL_NAME, OutgoingBody, SetModel, check_model_name, rewrite_model
-
-DEFAULT_FLOW = "default-flow"
 
 
 def read(
@@ -28,6 +27,20 @@ def read(
         step.call_or_reject(request)
     request.fairness_id = request.fairness_id or DEFAULT_FLOW
     return body
+
+
+def check_unclaimed(request: Request, pipeline: Pipeline) -> None:
+    """Raise `Rejected` if the config closes the paths that no parser claims."""
+    # An engine's /sleep, for one, needs no body.
+    acts = request.body or request.headers.get(":method") == "POST"
+    if acts and pipeline.config.request_handler.unclaimed_paths == "refuse":
+        raise Rejected(400, "this path is not served here; check the URL")
+
+
+def name_unread_flow(request: Request) -> None:
+    """Give its fairness id to a request that was refused before `read` got that far."""
+    given = request.fairness_id or request.headers.get(headers.FAIRNESS_ID)
+    request.fairness_id = given or DEFAULT_FLOW
 
 
 def opens_websocket(request: Request) -> bool:
