@@ -42,6 +42,8 @@ class Tokens:
     """For each prompt, four little-endian bytes a token."""
     exact: bool = False
     """True if these are the engine's own ids, and not an estimate."""
+    media: Mapping[int, str] = field(default_factory=dict, repr=False)
+    """The hash of each distinct piece of media, with its kind, such as `image`."""
 
     @property
     def count(self) -> int:

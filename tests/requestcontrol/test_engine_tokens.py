@@ -162,7 +162,7 @@ async def test_different_images_get_different_tokens(fleet):
         features = {"mm_hashes": {"image": [digest]}, "mm_placeholders": spans}
         server.handler = routes({RENDER: {"token_ids": [1, 9, 9, 2], "features": features}})
         tokens = await fleet.tokens(chat([{"type": "image_url", "image_url": {"url": digest}}]))
-        assert not tokens.exact
+        assert (tokens.exact, list(tokens.media.values())) == (False, ["image"])
         found += ids(tokens)
     assert found[0] != found[1]
     assert found[0][::3] == found[1][::3] == [1, 2]

@@ -21,6 +21,7 @@ async def exported_metrics():
         "least-delay-scorer",
         "precise-prefix-cache-producer",
         "disagg-profile-handler",
+        "mm-embeddings-cache-scorer",
         "session-hold-policy",
     )
     profiles = [{"name": "decode", "plugins": []}]

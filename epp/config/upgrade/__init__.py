@@ -18,6 +18,7 @@ _STEPS = (
     types.rename,
     parameters.drop_sidecar,
     parameters.move_session_header,
+    parameters.rename_cache_size,
     parameters.drop_ignored,
     parameters.keep_old_defaults,
     precise.upgrade,

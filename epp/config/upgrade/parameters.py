@@ -47,6 +47,13 @@ def move_session_header(config: OldConfig) -> None:
             config.move(old, given.section(section), "header", f"{section}.header")
 
 
+def rename_cache_size(config: OldConfig) -> None:
+    for producer in config.plugins("mm-embeddings-cache-producer"):
+        given = producer.section("parameters")
+        if old := given.take("cacheSizeInMB"):
+            config.move(old, given, "cacheSizeInMBPerServer")
+
+
 def drop_ignored(config: OldConfig) -> None:
     for plugin in config.plugins(*_IGNORED):
         for key, reason in _IGNORED[plugin.text("type")].items():

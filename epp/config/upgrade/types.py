@@ -14,12 +14,8 @@ RENAMED = {
 HEADER_HANDLERS = ("disagg-headers-handler", "prefill-header-handler")
 SETS_HEADERS = "disagg-profile-handler sets the headers itself"
 
-_PREFIX = "approx-prefix-cache-producer with prefix-cache-scorer"
 # With what comes closest, if anything does.
 _MISSING = {
-    "burst-prefix-cache-producer": _PREFIX,
-    "mm-embeddings-cache-producer": _PREFIX,
-    "mm-embeddings-cache-scorer": _PREFIX,
     "predicted-latency-scorer": "predicted-latency-producer with latency-scorer",
     "multicluster-approx-prefix-cache-producer": "approx-prefix-cache-producer",
     "multicluster-file-discovery": "file-discovery, which takes DNS names",

@@ -72,6 +72,7 @@ class TokenProducer(Producer):
 
     def _estimate(self, request: Request) -> Tokens:
         prompts = []
+        media: dict[int, str] = {}
         exact = bool(request.prompts)
         budget, media_seen = MAX_MEDIA_TOKENS, 0
         for prompt in request.prompts:
@@ -94,11 +95,12 @@ class TokenProducer(Producer):
                 run = max(1, int(min(size, MAX_ITEM_TOKENS, budget)))
                 budget -= run
                 digest = xxh3_64_intdigest(part.source.encode("utf-8", "surrogatepass"))
+                media[digest] = part.kind
                 pieces.append(pack([digest & TOKEN_MASK]) * run)
                 exact = False
             pieces.append(bytes(-length % 4))
             prompts.append(b"".join(pieces))
-        return Tokens(prompts, exact)
+        return Tokens(prompts, exact, media)
 
     def _size(self, media: Media, request: Request, *, measure: bool) -> float:
         if media.kind == "image":

@@ -169,7 +169,14 @@ class Question:
             raise NoTokens("bad_reply")
         if self.has_media and not any(prompt.features for prompt in prompts):
             raise NoTokens("unsupported")
-        return Tokens([_with_media_marked(prompt) for prompt in prompts], exact)
+        media = {
+            xxh3_64_intdigest(digest.encode()): kind
+            for prompt in prompts
+            if prompt.features
+            for kind, digests in prompt.features.mm_hashes.items()
+            for digest in digests
+        }
+        return Tokens([_with_media_marked(prompt) for prompt in prompts], exact, media)
 
 
 def _tokenize(bodies: Iterable[Mapping[str, object]], model: str, exact: bool) -> Route:
