@@ -60,11 +60,16 @@ class OpenAIParser(Parser):
         "conversations",
         "embeddings",
         "images/generations",
+        "images/edits",
+        "audio/speech",
     )
     rewrites_model = True
     usage_key = "usage"
 
     def parse(self, request: Request) -> None:
+        is_edit = request.path.endswith("images/edits")
+        if is_edit and "json" not in request.headers.get("content-type", ""):
+            return  # this API takes forms, which are no malformed JSON
         body = _BODY.request(request)
         body.fill(request, body.max_output_tokens, body.max_completion_tokens, body.max_tokens)
         request.prompts = _prompts(request.path, body)

@@ -1,5 +1,6 @@
 """Routing to where the prompt is cached."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat
@@ -67,6 +68,12 @@ class PrefixAffinityFilter(api.Filter):
 
     def setup(self) -> None:
         params, reads = self.params, self.host.reads
+        name = "llm_d_epp_prefix_cache_affinity_filter_decisions_total"
+        text = "Routed requests, by what the affinity filter did."
+        self._decisions = self.host.metric(
+            api.Metric("counter", name, text, ("plugin_name", "outcome"))
+        )
+        self._outcome = api.Slot[str]()
         self._match = reads(api.PREFIX_MATCH, params.prefix_match_info_producer_name)
         if not params.max_ttft_penalty_ms:
             return
@@ -78,29 +85,43 @@ class PrefixAffinityFilter(api.Filter):
             raise ValueError("peakPrefillThroughput must be above 0, unless maxTTFTPenaltyMs is 0")
 
     def filter(self, request: api.Request, endpoints: api.Endpoints) -> api.Endpoints:
-        params, match = self.params, self._match.get(request)
-        if (
-            not match
-            or not match.total
-            or self.host.random.random() < params.exploration_probability
-        ):
-            return endpoints
-        threshold = params.affinity_threshold
-        warm = [e for e in endpoints if match.matched.get(e, 0) / match.total >= threshold]
-        if len(warm) in (0, len(endpoints)):
-            return endpoints
-        if params.max_ttft_penalty_ms:
-            cold = list(set(endpoints).difference(warm))
-            penalty = self._best_ttft(request, warm) - self._best_ttft(request, cold)
-            if penalty * 1000 > params.max_ttft_penalty_ms:
-                return endpoints
-        return warm
+        kept, outcome = self._decide(request, endpoints)
+        self._outcome.set(request, outcome)
+        return kept
 
-    def _best_ttft(self, request: api.Request, endpoints: api.Endpoints) -> float:
-        """In seconds. With no data it is the same for any endpoints."""
+    def on_routed(self, request: api.Request, response: api.Response) -> None:
+        """Counts here, since a probe is filtered too, and a waiting request many times."""
+        if outcome := self._outcome.pop(request):
+            self._decisions.labels(self.name, outcome).add()
+
+    def _decide(self, request: api.Request, endpoints: api.Endpoints) -> tuple[api.Endpoints, str]:
+        """Those to keep, and the outcome in the Go picker's words."""
+        params, match = self.params, self._match.get(request)
+        threshold = params.affinity_threshold
+        if len(endpoints) <= 1 or threshold <= 0:
+            return endpoints, "not_applicable"
+        if not match or not match.total:
+            return endpoints, "no_match"
+        if self.host.random.random() < params.exploration_probability:
+            return endpoints, "exploration"
+        warm = [e for e in endpoints if match.matched.get(e, 0) / match.total >= threshold]
+        if not warm:
+            return endpoints, "no_match"
+        if params.max_ttft_penalty_ms and len(warm) < len(endpoints):
+            ttft = self._ttft(request)
+            if ttft is None:
+                return warm, "missing_signal"
+            cold = set(endpoints).difference(warm)
+            penalty = min(map(ttft, warm)) - min(map(ttft, cold))
+            if penalty * 1000 > params.max_ttft_penalty_ms:
+                return endpoints, "load_override"
+        return warm, "sticky"
+
+    def _ttft(self, request: api.Request) -> Callable[[api.Endpoint], float] | None:
+        """What gives an endpoint's seconds to a first token. None if its producer had nothing."""
         if self.params.ttft_source == "latencyPredictor":
             latency = self._latency.get(request)
-            return min(map(latency.ttft, endpoints)) if latency else 0
-        load = self._load.get(request)
-        tokens = min(load.tokens.get(e, 0) for e in endpoints) if load else 0
-        return tokens / self.params.peak_prefill_throughput
+            return latency.ttft if latency else None
+        if load := self._load.get(request):
+            return lambda e: load.tokens.get(e, 0) / self.params.peak_prefill_throughput
+        return None

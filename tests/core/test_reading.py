@@ -46,3 +46,21 @@ async def test_a_request_that_cannot_be_read_is_counted_under_its_flow():
         with pytest.raises(Rejected):
             await route(rig, "/v1/completions", b"{", **headers)
     assert {labels[2] for labels in rig.counts("request_error_total")} == {"default-flow", "team"}
+
+
+FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r\n'
+
+
+@pytest.mark.parametrize(
+    ("path", "content_type", "body", "model"),
+    [
+        ("/v1/audio/speech", "application/json", b'{"model": "m", "input": "a"}', "m"),
+        ("/v1/images/edits", "application/json", BODY, "m"),
+        ("/v1/images/edits", "multipart/form-data; boundary=b", FORM, "m"),
+        ("/v1/images/edits", "application/x-www-form-urlencoded", b"prompt=a", ""),
+    ],
+)
+async def test_speech_and_image_edits_are_openais(path, content_type, body, model):
+    rig = only_openai(unclaimedPaths="refuse")
+    flight = await route(rig, path, body, **{"content-type": content_type})
+    assert (flight.request.model, flight.body.data) == (model, body)

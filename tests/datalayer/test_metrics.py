@@ -90,6 +90,16 @@ def test_sglang_counts_each_data_parallel_rank_once(prefix):
             ],
             Reading(1, 2, 0.5, 32),
         ),
+        (
+            "atom",
+            [
+                "atom:requests_waiting 1",
+                "atom:requests_running 2",
+                "atom:kv_cache_usage_ratio 0.5",
+                'atom:cache_config_info{block_size="16",num_gpu_blocks="100"} 1',
+            ],
+            Reading(1, 2, 0.5, 16, 100),
+        ),
         ("tgi", ["tgi_queue_size 1", "tgi_batch_current_size 2"], Reading(1, 2)),
         (
             "nim",

@@ -1,5 +1,7 @@
 """The scorers and filters that read labels, attributes and producers' data."""
 
+from collections import Counter
+
 import pytest
 from pytest import approx
 
@@ -185,6 +187,23 @@ async def test_prefix_affinity(parameters, expected):
     await rig.send(LONG, to=rig.endpoints[0])
     assert survivors(await rig.send(LONG)) == expected
     assert survivors(await rig.send("cold" + LONG)) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("parameters", "outcomes"),
+    [
+        ({}, ["sticky", "no_match"]),
+        ({"maxTTFTPenaltyMs": 1}, ["load_override", "no_match"]),
+        ({"explorationProbability": 1}, ["exploration"] * 2),
+    ],
+)
+async def test_prefix_affinity_counts_its_decisions(parameters, outcomes):
+    rig = Rig(entry("prefix-cache-affinity-filter", "f", **parameters))
+    await rig.send(LONG, to=rig.endpoints[0])
+    await rig.send(LONG)
+    await rig.send("cold" + LONG)
+    counted = rig.counts("prefix_cache_affinity_filter_decisions_total")
+    assert counted == Counter(("f", outcome) for outcome in ["not_applicable", *outcomes])
 
 
 class Predictor(Producer):

@@ -17,6 +17,7 @@ async def exported_metrics():
     counting = (
         entry("token-producer", vllm={}),
         "prefix-cache-scorer",
+        "prefix-cache-affinity-filter",
         "inflight-load-producer",
         "least-delay-scorer",
         "precise-prefix-cache-producer",

@@ -137,6 +137,13 @@ BUILT_IN = [
         "cacheNumBlocksLabelName": "num_pages",
     },
     {
+        "name": "atom",
+        "queuedRequestsSpec": "atom:requests_waiting",
+        "runningRequestsSpec": "atom:requests_running",
+        "kvUsageSpec": "atom:kv_cache_usage_ratio",
+        "cacheInfoSpec": "atom:cache_config_info",
+    },
+    {
         "name": "llamacpp",
         "queuedRequestsSpec": "llamacpp:requests_deferred",
         "runningRequestsSpec": "llamacpp:requests_processing",
