@@ -20,6 +20,7 @@ from epp.api import Params, Syncer
 LIMITS = {"load": (128, 10), "events": (20_000, 3600)}
 READ_AT_ONCE = 128
 _FIELD = b"m"
+_MAX_PASSWORD = 1 << 16
 
 
 class RedisParams(Params):
@@ -31,6 +32,8 @@ class RedisParams(Params):
     """An environment variable that holds the URL, in place of `url`."""
     password_env: str = ""
     """An environment variable that holds the password, in place of the URL's."""
+    password_file: str = ""
+    """A file that holds the password instead. It is read when the config is loaded."""
     ca_file: str = ""
     """A PEM file of authorities to trust for rediss://, besides the system's."""
 
@@ -119,8 +122,12 @@ def _connection(params: RedisParams) -> dict[str, Any]:
             "rediss://..., with the password percent-encoded"
         )
     password = unquote(url.password or "")
+    if params.password_env and params.password_file:
+        raise ValueError("give passwordEnv or passwordFile, not both")
     if params.password_env:
         password = _variable("passwordEnv", params.password_env)
+    if params.password_file:
+        password = _password_in(params.password_file)
     if params.ca_file:
         if url.scheme != "rediss":
             raise ValueError("caFile has no effect without TLS; use a rediss:// URL")
@@ -147,3 +154,14 @@ def _variable(parameter: str, name: str) -> str:
         # Nor its name: that may be the secret itself, written in the wrong place.
         raise ValueError(f"the environment variable that {parameter} names is empty; set it")
     return value
+
+
+def _password_in(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            password = file.read(_MAX_PASSWORD).rstrip("\r\n")
+    except OSError as error:
+        raise ValueError(f"passwordFile: {error.strerror}; name a readable file") from None
+    if not password:
+        raise ValueError("the file that passwordFile names is empty; put the password in it")
+    return password

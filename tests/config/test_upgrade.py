@@ -55,6 +55,7 @@ BY_PREFIX = "{type: prefix-based-pd-decider, parameters: {nonCachedTokens: 8}}"
 DETECTOR = "flowControl: {saturationDetector: {pluginRef: utilization-detector}}\n"
 FILE = one("file-discovery", "path: e.yaml") + "\n"
 DISCOVERY = FILE + "dataLayer: {discovery: {pluginRef: file-discovery}}"
+SYNCED = "\ndataLayer: {crossReplica: {syncerPluginRef: s}}"
 SPELLINGS = [
     ("featureGates: [flowControl=T]", "featureGates: [flowControl]", []),
     ("featureGates: [flowControl, flowControl=0]", "", []),
@@ -86,6 +87,20 @@ SPELLINGS = [
     (FILE + "dataLayer: {discovery: {endpoints: {pluginRef: file-discovery}}}", DISCOVERY, []),
     ("dataLayer: {discovery: {peers: {pluginRef: p}}}", "", ["peers"]),
     ("dataLayer: {peerDiscovery: {pluginRef: p}}", "", ["peerDiscovery"]),
+    (
+        one("k8s-peer-discovery", "selector: a=b, port: '9002', namespace: n")
+        + "\ndataLayer: {discovery: {peers: {pluginRef: k8s-peer-discovery}}}",
+        "",
+        ["type", "peers"],
+    ),
+    (one("session-state-producer", "evictionTtlSeconds: 5"), "", ["type"]),
+    (one("models-responder"), one("model-router, name: models-responder"), ["type"]),
+    ("plugins: [{type: models-responder}, {type: model-router}]", one("model-router"), ["type"]),
+    (
+        one("redis-syncer, name: s", "stateTTL: 2s") + SYNCED,
+        one("redis-state-syncer, name: s", "url: 'redis://localhost:6379/0'") + SYNCED,
+        ["stateTTL", "type"],
+    ),
     ("flowControl: {enableEviction: false}", "", []),
     (one("kv-cache-scorer"), one("kv-cache-utilization-scorer, name: kv-cache-scorer"), ["type"]),
     (one("by-label-selector, name: x"), one("label-selector-filter, name: x"), ["type"]),
@@ -197,6 +212,8 @@ def test_an_old_spelling_means_what_the_new_one_does(old, new, warned):
             "saturationDetector.queueDepthThreshold",
             "'x'",
         ),
+        (one("redis-syncer", "address: store"), "plugins[0].parameters.address", "HOST:PORT"),
+        (one("latency-observer-producer-hub"), "plugins[0].type", "not supported here"),
         ("saturationDetector: {depth: 1}", "saturationDetector.depth", "unknown key"),
         ("parser: {pluginRef: opnai-parser}", "parser.pluginRef", "did you mean openai-parser?"),
         (

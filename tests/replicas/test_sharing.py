@@ -230,6 +230,19 @@ async def test_password_and_tls(stack, tmp_path, monkeypatch, caplog):
     assert "hunter" not in caplog.text + "".join(shown)
 
 
+async def test_the_go_pickers_syncer_is_a_spelling_of_ours(stack, tmp_path):
+    store = await Store(stack, "--requirepass", "hunter/2").start()
+    (tmp_path / "password").write_text("hunter/2\n")
+    place = {"address": f"127.0.0.1:{store.port}", "db": 3}
+    rigs = [
+        replica(stack, entry("redis-syncer", SYNCER, **place, **secret))
+        for secret in ({"password": "hunter/2"}, {"passwordFile": str(tmp_path / "password")})
+    ]
+    rigs.append(replica(stack, entry(SYNCER, url=f"redis://:hunter%2F2@{place['address']}/3")))
+    await until(lambda: all(rig.counts("sync_peers") == {(): 2} for rig in rigs))
+    assert "hunter" not in effective_yaml(rigs[0].runner.pipeline)
+
+
 @pytest.mark.parametrize(
     ("parameters", "said"),
     [
@@ -239,6 +252,8 @@ async def test_password_and_tls(stack, tmp_path, monkeypatch, caplog):
         ({"url": "redis://user:hunter/2@store"}, "percent-encoded"),
         ({"url": "redis://store?password=hunter2"}, "expected a URL"),
         ({"url": "redis://store", "passwordEnv": "hunter2"}, "passwordEnv names is empty"),
+        ({"url": "redis://store", "passwordFile": "hunter2"}, "name a readable file"),
+        ({"url": "redis://store", "passwordFile": "a", "passwordEnv": "b"}, "not both"),
         ({"url": "redis://:hunter2@store", "caFile": "ca.pem"}, "rediss://"),
         ({"url": "rediss://:hunter2@store", "caFile": "absent.pem"}, "readable PEM"),
     ],

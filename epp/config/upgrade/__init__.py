@@ -9,11 +9,23 @@ from typing import Any
 
 from epp.files.validation import Report
 
-from . import disaggregation, flags, gates, parameters, precise, prefix, sections, types
+from . import (
+    counterparts,
+    disaggregation,
+    flags,
+    gates,
+    parameters,
+    precise,
+    prefix,
+    sections,
+    types,
+)
 from .config import OldConfig
 
 _STEPS = (
     sections.move,
+    types.drop,
+    counterparts.upgrade,
     disaggregation.upgrade,
     types.rename,
     parameters.drop_sidecar,

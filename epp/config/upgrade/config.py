@@ -38,6 +38,15 @@ class OldConfig:
             plugin.put("name", plugin.text("type"), plugin.where("type"))
         plugin.put("type", kind, plugin.where("type"))
 
+    def drop(self, plugin: Draft, reason: str) -> None:
+        """Remove a plugin that has no effect, from the profiles too."""
+        self.warn(plugin.where("type"), f"{plugin.text('type')} has no effect: {reason}; remove it")
+        self.root.drop("plugins", plugin)
+        for profile in self.root.entries("schedulingProfiles"):
+            for member in profile.entries("plugins"):
+                if member.text("pluginRef") == name_of(plugin):
+                    profile.drop("plugins", member)
+
     def move(self, old: Written, section: Draft, key: str, spelled: str = "") -> None:
         """Give an old key's value to today's key, which wins if both are there."""
         if section.offer(key, *old):

@@ -2,7 +2,6 @@
 
 from ..draft import Draft
 from .config import OldConfig, name_of
-from .types import HEADER_HANDLERS, SETS_HEADERS
 
 _HANDLER = "disagg-profile-handler"
 _BY_PREFIX = "prefix-based-pd-decider"
@@ -18,22 +17,10 @@ _FLAT_KEYS = {
 
 
 def upgrade(config: OldConfig) -> None:
-    for plugin in config.plugins(*HEADER_HANDLERS):
-        _drop_header_handler(config, plugin)
     for plugin in config.plugins(_HANDLER):
         _nest(config, plugin.section("parameters"))
     for plugin in config.plugins("pd-profile-handler"):
         _from_pd(config, plugin)
-
-
-def _drop_header_handler(config: OldConfig, plugin: Draft) -> None:
-    message = f"{plugin.text('type')} has no effect: {SETS_HEADERS}; remove it"
-    config.warn(plugin.where("type"), message)
-    config.root.drop("plugins", plugin)
-    for profile in config.root.entries("schedulingProfiles"):
-        for member in profile.entries("plugins"):
-            if member.text("pluginRef") == name_of(plugin):
-                profile.drop("plugins", member)
 
 
 def _nest(config: OldConfig, given: Draft) -> None:

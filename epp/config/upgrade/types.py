@@ -1,6 +1,7 @@
 """Plugin types that the Go picker has or had, and that are not installed under that name here."""
 
 from .config import OldConfig
+from .counterparts import OURS
 from .precise import OLD_SCORER, PRODUCER
 
 RENAMED = {
@@ -11,12 +12,20 @@ RENAMED = {
     "max-score": "max-score-picker",
     "single-profile": "single-profile-handler",
 }
-HEADER_HANDLERS = ("disagg-headers-handler", "prefill-header-handler")
-SETS_HEADERS = "disagg-profile-handler sets the headers itself"
+_SETS_HEADERS = "disagg-profile-handler sets the headers itself"
+# With the reason why nothing is lost.
+_DROPPED = {
+    "disagg-headers-handler": _SETS_HEADERS,
+    "prefill-header-handler": _SETS_HEADERS,
+    "k8s-peer-discovery": "replicas do not look for each other",
+    "session-state-producer": "no plugin reads its counts",
+}
 
 # With what comes closest, if anything does.
 _MISSING = {
     "predicted-latency-scorer": "predicted-latency-producer with latency-scorer",
+    "latency-observer-producer-hub": "predicted-latency-producer",
+    "latency-observation-scorer-hub": "least-delay-scorer",
     "multicluster-approx-prefix-cache-producer": "approx-prefix-cache-producer",
     "multicluster-file-discovery": "file-discovery, which takes DNS names",
     "multicluster-kv-cache-utilization-scorer": "kv-cache-utilization-scorer",
@@ -38,6 +47,11 @@ _MISSING = {
 }
 
 
+def drop(config: OldConfig) -> None:
+    for plugin in config.plugins(*_DROPPED):
+        config.drop(plugin, _DROPPED[plugin.text("type")])
+
+
 def rename(config: OldConfig) -> None:
     for plugin in config.plugins(*RENAMED):
         old = plugin.text("type")
@@ -47,8 +61,10 @@ def rename(config: OldConfig) -> None:
 
 def becomes(kind: str) -> str | None:
     """What happens to an old type in a config."""
-    if kind in HEADER_HANDLERS:
-        return f"{kind} is an old type, which is dropped: {SETS_HEADERS}"
+    if kind in _DROPPED:
+        return f"{kind} is the Go picker's, and is dropped: {_DROPPED[kind]}"
+    if kind in OURS:
+        return f"{kind} is the Go picker's, and becomes {OURS[kind]}"
     if kind == OLD_SCORER:
         return f"{kind} is an old type, which becomes {PRODUCER} and prefix-cache-scorer"
     new = (RENAMED | {"pd-profile-handler": "disagg-profile-handler"}).get(kind)
