@@ -12,6 +12,11 @@ from epp.base.network import host_port
 from .rewrites import RewriteRule
 
 ROLE_LABEL = "llm-d.ai/role"
+_STAGES = {
+    **dict.fromkeys(("prefill", "encode-prefill"), ("prefill",)),
+    **dict.fromkeys(("decode", ""), ("decode",)),
+    **dict.fromkeys(("prefill-decode", "encode-prefill-decode", "both"), ("prefill", "decode")),
+}
 State = Literal["ready", "on trial", "failing", "unreachable", "loading", "asleep", "draining"]
 """From the best to the gravest."""
 
@@ -110,6 +115,11 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         self.address = self.address_at(self.port)
+
+    @property
+    def stages(self) -> Sequence[str]:
+        """Which of `prefill` and `decode` its role label includes. With no label it decodes."""
+        return _STAGES.get(self.labels.get(ROLE_LABEL, ""), ())
 
     def address_at(self, port: int) -> str:
         return host_port(self.host, port)

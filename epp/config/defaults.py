@@ -31,5 +31,6 @@ FLOW_PLUGINS = (
 STAND_INS = {
     PREFIX_MATCH.default_producer: "precise-prefix-cache-producer",
     TOKENS.default_producer: TOKENS.default_producer,
+    "outlen-bucket": "outlen-bucket",
 }
 """A config's only plugin of the second type is read where the first would be added by default."""

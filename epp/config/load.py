@@ -20,7 +20,8 @@ from .upgrade.config import name_of
 
 DEFAULT_FILE = Path(__file__).with_name("default.yaml")
 OLD_API_VERSION = "inference.networking.x-k8s.io/v1alpha1"
-API_VERSIONS = (API_VERSION, "llm-d.ai/v1", OLD_API_VERSION)
+V1_API_VERSION = "llm-d.ai/v1"
+API_VERSIONS = (API_VERSION, V1_API_VERSION, OLD_API_VERSION)
 OldFlags = Mapping[str, Any] | None
 _VARIABLE = re.compile(r"\$\{\w[^{}]{0,80}\}")
 _SALVAGE_ROUNDS = 4  # a bad key goes, then the entry that needed it
@@ -38,6 +39,8 @@ class LoadedConfig:
     """Whether unknown plugin parameters are only warnings, as the old apiVersion ignored them."""
     rejected: set[str] = field(default_factory=set)
     """Plugins left out for an error that the report has. References to them are not errors too."""
+    detector_filters: bool = False
+    """Whether the saturation detector joins the profiles, as it does under llm-d.ai/v1."""
 
 
 def load_config_file(path: Path, old_flags: OldFlags = None) -> LoadedConfig:
@@ -81,7 +84,8 @@ def load_document(
     config = report.validate(PickerConfig, data) or _salvage(report, data)
     names = {plugin.name or plugin.type for plugin in config.plugins}
     rejected = {name_of(plugin) for plugin in editable(data).entries("plugins")} - names
-    return LoadedConfig(config, report, directory, version == OLD_API_VERSION, rejected)
+    lenient, detector_filters = version == OLD_API_VERSION, version == V1_API_VERSION
+    return LoadedConfig(config, report, directory, lenient, rejected, detector_filters)
 
 
 def _check_values(report: Report) -> None:

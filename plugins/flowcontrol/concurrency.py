@@ -17,6 +17,8 @@ class ConcurrencyParams(api.Params):
     """The tokens in flight at which it is full."""
     headroom: NonNegativeFloat = 0
     """As a filter, how far past the limit an endpoint may be. 0.2 is a fifth."""
+    fail_open: bool = True
+    """As a filter, keep every endpoint if all are full. If false, the request then gets 429."""
     in_flight_load_producer_name: str = ""
     """The producer to read. The default is inflight-load-producer."""
 
@@ -53,11 +55,11 @@ class ConcurrencyDetector(api.SaturationDetector, api.Filter):
         return round(total / size, 9)  # a pool that is exactly full must not read 0.999...
 
     def filter(self, request: api.Request, endpoints: api.Endpoints) -> api.Endpoints:
-        params = self.params
+        params, kept = self.params, endpoints
         if self._by_requests:
             limit = int(params.max_concurrency * (1 + params.headroom))
-            endpoints = [e for e in endpoints if e.in_flight < limit]
+            kept = [e for e in kept if e.in_flight < limit]
         if self._by_tokens and self._live:
             limit = int(params.max_token_concurrency * (1 + params.headroom))
-            endpoints = [e for e in endpoints if self._live[0].get(e, 0) < limit]
-        return endpoints
+            kept = [e for e in kept if self._live[0].get(e, 0) < limit]
+        return endpoints if params.fail_open and not kept else kept

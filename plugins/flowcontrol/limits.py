@@ -1,11 +1,11 @@
 """How full the pool may be for each priority to go on."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
-from epp.api import Params, UsageLimitPolicy
+from epp.api import Notices, Params, UsageLimitPolicy
 
 
 class StaticParams(Params):
@@ -27,14 +27,37 @@ class StaticLimit(UsageLimitPolicy):
 class HoldbackParams(Params):
     """The parameters of priority-holdback-policy."""
 
-    min_ceiling: float = Field(ge=0)
-    """The saturation at which the lowest priority waits."""
-    max_ceiling: PositiveFloat = 1
-    """The saturation at which the highest does."""
-    shape: Literal["linear"] = "linear"
-    """How the ceiling falls between them."""
-    domain: Literal["rank", "value"] = "rank"
-    """Whether it falls by a priority's place in the order, or by its number."""
+    domain: Literal["rank", "value", "explicit"] = "rank"
+    """Whether a ceiling follows a priority's place in the order or its number, or is listed."""
+    min_ceiling: float | None = Field(default=None, ge=0)
+    """The saturation at which the lowest priority waits. Required unless ceilings are listed."""
+    max_ceiling: PositiveFloat | None = None
+    """The saturation at which the highest does. The default is 1."""
+    shape: Literal["linear"] | None = None
+    """How the ceiling falls between them. There is only one way."""
+    ceilings: dict[int, Annotated[float, Field(ge=0, le=1)]] | None = None
+    """With domain: explicit, each priority's ceiling. One that is not listed is never served."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.domain == "explicit":
+            self._check_listed()
+        elif self.ceilings is not None:
+            raise ValueError("ceilings needs domain: explicit; set that, or remove them")
+        elif self.min_ceiling is None:
+            raise ValueError("minCeiling is required; add it")
+        elif self.min_ceiling > (self.max_ceiling or 1):
+            raise ValueError("minCeiling must not be above maxCeiling")
+        return self
+
+    def _check_listed(self) -> None:
+        if (self.min_ceiling, self.max_ceiling, self.shape) != (None, None, None):
+            raise ValueError("domain: explicit takes no minCeiling, maxCeiling or shape")
+        if not self.ceilings:
+            raise ValueError("domain: explicit needs ceilings, such as {10: 1, 0: 0.8}")
+        lowest_first = [ceiling for _, ceiling in sorted(self.ceilings.items())]
+        if lowest_first != sorted(lowest_first):
+            raise ValueError("a priority's ceiling must not be above that of a higher priority")
 
 
 class PriorityHoldback(UsageLimitPolicy):
@@ -43,15 +66,19 @@ class PriorityHoldback(UsageLimitPolicy):
     params: HoldbackParams
 
     def setup(self) -> None:
-        if self.params.min_ceiling > self.params.max_ceiling:
-            raise ValueError("minCeiling must not be above maxCeiling")
+        self._notices = Notices(self.host.log, self.host.now)
 
     def ceiling(self, priority: int, priorities: Sequence[int]) -> float:
         params = self.params
+        if params.ceilings:
+            if priority not in params.ceilings:
+                text = f"requests of priority {priority} are never served; add it to ceilings"
+                self._notices.say_every(60, "unlisted", f"{self.name}: {text}")
+            return params.ceilings.get(priority, 0)
         if len(priorities) == 1:
-            return params.max_ceiling
-        if params.domain == "rank":
+            depth = 0.0
+        elif params.domain == "rank":
             depth = priorities.index(priority) / (len(priorities) - 1)
         else:
             depth = (priorities[0] - priority) / (priorities[0] - priorities[-1])
-        return params.max_ceiling * (1 - depth) + params.min_ceiling * depth
+        return (params.max_ceiling or 1) * (1 - depth) + (params.min_ceiling or 0) * depth

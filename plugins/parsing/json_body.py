@@ -62,7 +62,8 @@ class Reader(Generic[S]):
         for name, attribute, inner_keys in places:
             value = getattr(body, attribute)
             for key in inner_keys:
-                value = member(value, key)
+                first = key == "0" and isinstance(value, list) and value
+                value = first[0] if first else member(value, key)
             if isinstance(value, str):
                 request.fields[name] = text(value[:_MAX_FIELD_LENGTH])
             elif isinstance(value, (int, float)):

@@ -8,6 +8,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 
 from epp import api
 
+from .output_length import EXPECTED_OUTPUT
+
+USUAL_OUTPUT_TOKENS = 1000
 # Used only to guess when a first token came, for streams whose body the picker does not see.
 PREFILL_TOKENS_PER_SECOND = 15_928
 
@@ -17,8 +20,8 @@ class InFlightLoadParams(api.Params):
 
     add_estimated_output_tokens: bool = False
     """Also count the expected output, and hold a request's tokens until it ends."""
-    output_ratio: NonNegativeFloat = 1.5
-    """Expected output tokens for each input token."""
+    output_ratio: NonNegativeFloat | None = None
+    """Unless outlen-bucket knows better, expect so many for each input token, and not 1,000."""
     max_estimated_output_tokens: NonNegativeInt | None = None
     """A cap on that expectation, besides the request's own limit."""
     prefix_match_info_producer_name: str = ""
@@ -47,6 +50,7 @@ class InFlightLoadProducer(api.Producer):
         self._match = host.reads(
             api.PREFIX_MATCH, self.params.prefix_match_info_producer_name, optional=True
         )
+        self._expected = host.reads(EXPECTED_OUTPUT, optional=True)
         self._output = host.writes(api.IN_FLIGHT_LOAD)
         self._load = host.keep(dict[api.Endpoint, int])
         self._peers = host.keep(dict[api.Endpoint, int])  # their part of the load
@@ -57,8 +61,7 @@ class InFlightLoadProducer(api.Producer):
         self._gauge = host.metric(gauge)
 
     def produce(self, request: api.Request, endpoints: api.Endpoints) -> None:
-        tokens, match = self._tokens.get(request), self._match.get(request)
-        size = tokens.count if tokens else 0
+        size, match = self._size(request), self._match.get(request)
         matched = match.matched if match else {}
         output = self._expected_output(request, size)
         self._output.set(
@@ -66,11 +69,17 @@ class InFlightLoadProducer(api.Producer):
             api.InFlightLoad(self._load, lambda e: max(0, size - matched.get(e, 0)) + output),
         )
 
+    def _size(self, request: api.Request) -> int:
+        tokens = self._tokens.get(request)
+        return tokens.count if tokens else 0
+
     def _expected_output(self, request: api.Request, size: int) -> int:
         if not self.params.add_estimated_output_tokens:
             return 0
+        ratio = self.params.output_ratio
+        usual = USUAL_OUTPUT_TOKENS if ratio is None else round(size * ratio)
         caps = (request.max_output_tokens, self.params.max_estimated_output_tokens)
-        return min([round(size * self.params.output_ratio), *(c for c in caps if c is not None)])
+        return min([self._expected.get(request) or usual, *(c for c in caps if c is not None)])
 
     def on_routed(self, request: api.Request, response: api.Response) -> None:
         load = self._output.get(request)
@@ -81,6 +90,10 @@ class InFlightLoadProducer(api.Producer):
         for profile, (first, *_) in request.picks.items():
             held = self.params.add_estimated_output_tokens and profile != "prefill"
             cost = load.cost(first)
+            if self.params.add_estimated_output_tokens and "prefill" in request.picks:
+                # One stage reads the prompt, and the other writes the answer.
+                output = self._expected_output(request, self._size(request))
+                cost = output if held else cost - output
             (charges.until_done if held else charges.until_first_token).append((first, cost))
             self._add(first, cost)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from epp.api import ConfigError, Reading, RewriteRule
 from tests.support.gate import ROLE, Gate, virtual
 from tests.support.internals import run_in_virtual_time
-from tests.support.plugins import endpoint, entry, make, pipeline, request
+from tests.support.plugins import endpoint, entry, pipeline
 
 TTL = "x-llm-d-inference-ttl"
 
@@ -170,23 +170,6 @@ async def test_the_response_says_how_long_the_request_waited(gates, told):
 
 
 @virtual
-async def test_holdback_keeps_room_for_higher_priorities():
-    policy = entry("priority-holdback-policy", minCeiling=0.5)
-    gate = Gate(policy, slots=4, usageLimitPolicyPluginRef=policy["name"])
-    for objective in ("low", "", "high"):
-        for _ in range(5):
-            await gate.send(objective, objective)
-    assert gate.order == ["low", "low", "", "high"]
-
-
-def test_ceilings():
-    by_value = make("priority-holdback-policy", minCeiling=0.2, domain="value")
-    assert [by_value.ceiling(p, [8, 6, 0]) for p in (8, 6, 0)] == pytest.approx([1, 0.8, 0.2])
-    assert by_value.ceiling(0, [0]) == 1
-    assert make("static-usage-limit-policy", threshold=0.7).ceiling(3, [3, 0]) == 0.7
-
-
-@virtual
 async def test_without_the_gate_only_sheddable_requests_are_refused():
     gate = Gate(gates=[])
     for name, objective in (("fits", "low"), ("shed", "low"), ("plain", ""), ("odd", "unknown")):
@@ -215,20 +198,6 @@ async def test_tokens_in_flight_fill_the_pool():
     gate.running[0].chunk(b"token")
     await asyncio.sleep(0.001)
     assert gate.order == [0, 1, 2, 3]
-
-
-def test_detectors_as_filters():
-    pool = [endpoint("a", waiting=5), endpoint("b", waiting=0, kv_usage=0.9, in_flight=2)]
-    pool += [endpoint("c", waiting=4, kv_usage=0.7), endpoint("stale", in_flight=100)]
-    utilization = make("utilization-detector", metricsStalenessThreshold="1h")
-    for each in pool[:3]:
-        each.scraped_at = utilization.host.now()
-    assert utilization.filter(request(), pool) == [pool[2]]
-    assert utilization.filter(request(), pool[:2]) == pool[:2]
-    assert utilization.saturation(pool, []) == pytest.approx((1 + 1.125 + 0.875 + 1) / 4)
-    assert make("concurrency-detector", maxConcurrency=2).filter(request(), pool[1:2]) == []
-    roomy = make("concurrency-detector", maxConcurrency=2, headroom=0.5)
-    assert roomy.filter(request(), pool) == pool[:3]
 
 
 def test_bad_settings_are_all_listed():

@@ -1,11 +1,13 @@
 import asyncio
+import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epp.api import ProfileHandler
+from epp.api import ProfileHandler, Request
 from tests.support.flights import Rig
+from tests.support.internals import Flight
 from tests.support.plugins import endpoint, entry
 
 PRODUCER = "inflight-load-producer"
@@ -71,10 +73,10 @@ async def test_cached_tokens_cost_nothing():
 @pytest.mark.parametrize(
     ("parameters", "fields", "output"),
     [
-        ({}, {}, 192),
+        ({}, {}, 1000),
         ({"outputRatio": 0.5}, {}, 64),
         ({}, {"max_tokens": 20}, 20),
-        ({}, {"max_tokens": -1}, 192),
+        ({}, {"max_tokens": -1}, 1000),
         ({"maxEstimatedOutputTokens": 7}, {"max_tokens": 20}, 7),
     ],
 )
@@ -85,6 +87,47 @@ async def test_estimated_output_is_held_to_the_end(parameters, fields, output):
     assert tokens(rig) == {"a": 128 + output}
     flight.finish()
     assert tokens(rig) == {}
+
+
+TOOLS = {"tools": [{"type": "function", "function": {"name": "ls"}}]}
+
+
+def template(**settings):
+    return {"chat_template_kwargs": settings}
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "output"),
+    [
+        ("chat/completions", {}, 1000),
+        ("chat/completions", template(enable_thinking=True) | TOOLS, 4096),
+        ("chat/completions", template(enable_thinking=True) | {"max_tokens": 3000}, 3000),
+        ("chat/completions", template(enable_thinking=True) | {"max_tokens": 1999}, 1000),
+        ("chat/completions", template(enable_thinking=False, thinking_budget=5000), 1000),
+        ("chat/completions", template(reasoning_budget=4001), 4096),
+        ("chat/completions", template(thinking_budget=4000), 1000),
+        ("chat/completions", template(thinking={"type": "enabled"}), 4096),
+        ("chat/completions", TOOLS, 100),
+        ("chat/completions", TOOLS | {"tool_choice": "none"}, 1000),
+        ("chat/completions", {"tools": [], "tool_choice": [], **template(thinking=3)}, 1000),
+        ("chat/completions", {"tool_choice": {"type": "function"}}, 100),
+        ("chat/completions", {"continue_final_message": True}, 100),
+        ("chat/completions", {"max_tokens": 499}, 100),
+        ("chat/completions", {"max_tokens": 500}, 500),
+        ("responses", TOOLS | {"reasoning": {"effort": "low"}}, 4096),
+        ("responses", TOOLS | {"reasoning": {"effort": "none"}}, 100),
+        ("messages", TOOLS, 1000),
+        ("messages", TOOLS | {"tool_choice": {"type": "any"}}, 100),
+    ],
+)
+async def test_outlen_bucket_guesses_the_output_from_the_request(api, fields, output):
+    producers = entry(PRODUCER, "whole", addEstimatedOutputTokens=True), entry(PRODUCER, "prompt")
+    rig = Rig(*producers, entry("outlen-bucket", "renamed"), endpoints=[endpoint("a")])
+    body = json.dumps({"model": "m", **fields}).encode()
+    flight = Flight(rig.runner, Request(body=body, path=f"/v1/{api}"))
+    await flight.route()
+    counted = {labels[2]: value for labels, value in rig.counts("inflight_tokens").items()}
+    assert counted["whole"] - counted.get("prompt", 0) == output
 
 
 async def test_an_unseen_first_token_is_guessed():
@@ -116,9 +159,9 @@ class PrefillThenDecode(ProfileHandler):
         return run("decode")
 
 
-async def test_prefill_is_released_at_the_first_token():
+async def test_prefill_counts_the_prompt_until_the_first_token_and_decode_the_output():
     rig = Rig(
-        entry(PRODUCER, addEstimatedOutputTokens=True, outputRatio=0),
+        entry(PRODUCER, addEstimatedOutputTokens=True, maxEstimatedOutputTokens=50),
         f"{__name__}:PrefillThenDecode",
         "queue-scorer",
         endpoints=[endpoint("a"), endpoint("b")],
@@ -130,6 +173,6 @@ async def test_prefill_is_released_at_the_first_token():
     rig.runtime.pool.report(rig.endpoints[0], endpoint(waiting=0).reading)
     rig.runtime.pool.report(rig.endpoints[1], endpoint(waiting=5).reading)
     flight = await rig.send(PROMPT)
-    assert (requests(rig), tokens(rig)) == ({"a": 1, "b": 1}, {"a": 128, "b": 128})
+    assert (requests(rig), tokens(rig)) == ({"a": 1, "b": 1}, {"a": 128, "b": 50})
     flight.chunk(b"x")
-    assert (requests(rig), tokens(rig)) == ({"b": 1}, {"b": 128})
+    assert (requests(rig), tokens(rig)) == ({"b": 1}, {"b": 50})

@@ -24,6 +24,8 @@ async def exported_metrics():
         "disagg-profile-handler",
         "mm-embeddings-cache-scorer",
         "session-hold-policy",
+        "concurrency-detector",
+        entry("max-saturation-detector", detectors=["concurrency-detector"]),
     )
     profiles = [{"name": "decode", "plugins": []}]
     runner = started_runner(

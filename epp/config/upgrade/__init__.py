@@ -18,6 +18,7 @@ from . import (
     precise,
     prefix,
     sections,
+    thunder,
     types,
 )
 from .config import OldConfig
@@ -32,9 +33,11 @@ _STEPS = (
     parameters.move_session_header,
     parameters.rename_cache_size,
     parameters.drop_ignored,
+    parameters.warn_of_unread_buckets,
     parameters.keep_old_defaults,
     precise.upgrade,
     prefix.upgrade,
+    thunder.upgrade,
 )
 
 

@@ -7,6 +7,7 @@ from epp.files.validation import suggest
 from ..draft import Draft, Written
 from .config import OldConfig, name_of
 
+STRICT_BANDS = "strict-band-selection-policy"
 _THRESHOLDS = ("queueDepthThreshold", "kvCacheUtilThreshold", "metricsStalenessThreshold")
 _CROSS_REPLICA = {
     "syncerPluginRef": "crossReplicaSyncerPluginRef",
@@ -30,6 +31,7 @@ def move(config: OldConfig) -> None:
     _discovery(config, root.section("dataLayer"))
     _cross_replica(config, root.section("dataLayer"))
     _eviction(config, root.section("flowControl"))
+    _band_selection(config, root.section("flowControl"))
     if config.old_version:
         _injection(config, root.section("dataLayer"))
         _waiting(config, root.section("flowControl"))
@@ -101,6 +103,18 @@ def _eviction(config: OldConfig, flow: Draft) -> None:
             )
     except ValidationError:
         config.error(old.at, f"expected true or false (got {repr(old.value)[:80]})")
+
+
+def _band_selection(config: OldConfig, flow: Draft) -> None:
+    """The only such policy asks for what the queue always does, so it gets no warning."""
+    declared = config.plugins(STRICT_BANDS)
+    ref = flow.take("bandSelectionPolicyPluginRef")
+    if ref and ref.value not in (STRICT_BANDS, *map(name_of, declared)):
+        config.error(ref.at, f"must name a {STRICT_BANDS}: the highest band always goes first")
+    for plugin in declared:
+        if plugin.read("parameters"):
+            config.ignore(plugin, "parameters", f"{STRICT_BANDS} takes none")
+        config.root.drop("plugins", plugin)
 
 
 def _injection(config: OldConfig, layer: Draft) -> None:

@@ -3,6 +3,8 @@
 from .config import OldConfig
 from .counterparts import OURS
 from .precise import OLD_SCORER, PRODUCER
+from .sections import STRICT_BANDS
+from .thunder import HOLD, THUNDER
 
 RENAMED = {
     "tokenizer": "token-producer",
@@ -19,6 +21,7 @@ _DROPPED = {
     "prefill-header-handler": _SETS_HEADERS,
     "k8s-peer-discovery": "replicas do not look for each other",
     "session-state-producer": "no plugin reads its counts",
+    STRICT_BANDS: "the highest band always goes first",
 }
 
 # With what comes closest, if anything does.
@@ -63,8 +66,8 @@ def becomes(kind: str) -> str | None:
     """What happens to an old type in a config."""
     if kind in _DROPPED:
         return f"{kind} is the Go picker's, and is dropped: {_DROPPED[kind]}"
-    if kind in OURS:
-        return f"{kind} is the Go picker's, and becomes {OURS[kind]}"
+    if ours := (OURS | {THUNDER: HOLD}).get(kind):
+        return f"{kind} is the Go picker's, and becomes {ours}"
     if kind == OLD_SCORER:
         return f"{kind} is an old type, which becomes {PRODUCER} and prefix-cache-scorer"
     new = (RENAMED | {"pd-profile-handler": "disagg-profile-handler"}).get(kind)

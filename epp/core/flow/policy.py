@@ -17,8 +17,6 @@ from .bands import Bands, Ticket
 from .holding import Holding
 
 _MAX_TTL_LENGTH = 64  # characters
-_BOTH = ("prefill-decode", "both", "encode-prefill-decode")
-_STAGES = {"prefill": {"prefill", "encode-prefill", *_BOTH}, "decode": {"", "decode", *_BOTH}}
 
 
 @dataclass
@@ -130,8 +128,8 @@ class FlowPolicy:
         """For display. Prefill and decode servers fill up separately; `effective` is the fuller."""
         stages = {
             stage: self.saturation(group, released)
-            for stage, roles in _STAGES.items()
-            if (group := [e for e in endpoints if e.labels.get(ROLE_LABEL, "") in roles])
+            for stage in ("prefill", "decode")
+            if (group := [e for e in endpoints if stage in e.stages])
         }
         worst = max(stages.values()) if stages else self.saturation(endpoints, released)
         return {**stages, "effective": worst}

@@ -19,6 +19,7 @@ from .flow import build_flow_policy
 log = logging.getLogger(__name__)
 _Members = list[tuple[api.Plugin, float]]
 """A profile's plugins, each with its weight."""
+_QUEUE_POLICIES = (api.UsageLimitPolicy, api.FairnessPolicy, api.OrderingPolicy)
 _DEFAULT_POLICY = load_config_file(DEFAULT_FILE).config.plugins
 
 
@@ -33,6 +34,7 @@ class _Builder:
     def __init__(self, loaded: LoadedConfig, runtime: Runtime) -> None:
         self.config = loaded.config
         self.report = loaded.report
+        self.detector_filters = loaded.detector_filters
         self.telemetry = runtime.telemetry
         self.catalog = Catalog(loaded, runtime)
         for kind in defaults.ALWAYS:
@@ -71,6 +73,8 @@ class _Builder:
         ordered = self.catalog.in_order()
         if self.report.errors or handler is None:
             raise api.ConfigError(sorted(self.report.errors))
+        if self.detector_filters and not flow.queues:  # the queue does that filtering itself
+            _add_last_filter(flow.detector.plugin, profiles)
         self._warn_of_unused()
         if self.default_scorers:
             message = "%s has no scorer and no picker, so the default policy is used"
@@ -235,6 +239,7 @@ class _Builder:
         places = {
             (api.Filter, api.Scorer, api.Picker): "a profile",
             (api.Parser,): "requestHandler.parsers",
+            _QUEUE_POLICIES: "flowControl, with featureGates: [flowControl]",
             (api.Source, api.Extractor): "dataLayer.sources",
             (api.Discovery,): "dataLayer.discovery",
             (api.Syncer,): "dataLayer.crossReplicaSyncerPluginRef",
@@ -275,6 +280,15 @@ class _Builder:
             ref(source, extractors=[ref(e) for e in extractors]) for source, extractors in sources
         ]
         return schema.PickerConfig.model_validate(data)
+
+
+def _add_last_filter(detector: api.Plugin, profiles: dict[str, _Members]) -> None:
+    """The default policy is left alone: it weighs a queue against a cache hit for itself."""
+    default_types = {entry.type for entry in _DEFAULT_POLICY}
+    for members in profiles.values() if isinstance(detector, api.Filter) else ():
+        scorers = {plugin.host.type for plugin, _ in members if isinstance(plugin, api.Scorer)}
+        if scorers.isdisjoint(default_types) and all(p is not detector for p, _ in members):
+            members.append((detector, 1))
 
 
 def _only_follows_endpoints(plugin: api.Plugin) -> bool:
