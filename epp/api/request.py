@@ -152,3 +152,8 @@ class Response:
     chunks: int = 0
     complete: bool = False
     usage: Usage = field(default_factory=Usage)
+    set_metadata: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Numbers for the proxy's dynamic metadata, by namespace and key. Add them until `on_done`.
+
+    They go with the reply to the end of the body, so only if that is observed.
+    """

@@ -104,6 +104,15 @@ def pieces(kind: str, body: bytes, last: bool) -> Iterator[bytes]:
         yield reply.SerializeToString()
 
 
+def with_metadata(replies: Replies, metadata: Mapping[str, Mapping[str, float]]) -> Replies:
+    """The replies, of which the last also sets these keys of these namespaces."""
+    addition = pb.ProcessingResponse()
+    for namespace, values in metadata.items():
+        addition.dynamic_metadata.get_or_create_struct(namespace).update(values)
+    *earlier, last = replies
+    return (*earlier, last + addition.SerializeToString())  # joined messages are read as one
+
+
 def place_of_chunk(head: bytes) -> slice | None:
     """From a message's first bytes: where its piece of a response is, if short and not the last."""
     if not (found := _CHUNK_TAGS.match(head)):

@@ -108,8 +108,11 @@ class ResponseSide:
             # Past its buffer's limit, Envoy sends the rest of a partial body around us.
             no_more = last or self._mode == Mode.BUFFERED_PARTIAL
             data = self._renamer.feed(chunk) + (self._renamer.flush() if no_more else b"")
-        if last:
-            self.finish(complete=True)
+        replies = self._pass_on(chunk, data, last)
+        return self._end_with(replies) if last else replies
+
+    def _pass_on(self, chunk: bytes, data: bytes, last: bool) -> Replies:
+        """The replies that give the client `data` in place of `chunk`."""
         if self._mode == Mode.FULL_DUPLEX_STREAMED:
             return messages.pieces("response_body", data, last)
         if data == chunk:
@@ -134,10 +137,17 @@ class ResponseSide:
 
     def trailers(self) -> Replies:
         held = self._renamer.flush() if self._renamer else b""
-        self.finish(complete=True)
         released = held and self._mode == Mode.FULL_DUPLEX_STREAMED
         replies = messages.pieces("response_body", held, last=False) if released else ()
-        return (*replies, messages.unchanged("response_trailers"))
+        return self._end_with((*replies, messages.unchanged("response_trailers")))
+
+    def _end_with(self, replies: Replies) -> Replies:
+        """Finish, and add to these last replies what plugins have for the proxy's metadata."""
+        response = self._flight.response
+        self.finish(complete=True)
+        if response and response.set_metadata:
+            return messages.with_metadata(replies, response.set_metadata)
+        return replies
 
     def finish(self, complete: bool) -> None:
         events, reader = self._events, self._events or self._document

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from epp.api import ConfigError, Endpoint, Rejected, Response
 from tests.support.flights import Rig
-from tests.support.internals import Runtime, build_pipeline, load_config_text
-from tests.support.plugins import config_text, endpoint, entry, pipeline, request
+from tests.support.plugins import endpoint, entry, pipeline, request, warnings_of
 
 PIN, PEER = "x-llm-d-pin-host-port", "x-llm-d-peer-topology"
 GPUS = entry("label-producer", "labels", labels=[{"label": "gpu.product", "attributeKey": "gpu"}])
@@ -26,12 +25,6 @@ def scores(flight, run=0):
 def stamped(flight, served=""):
     flight.respond({":status": "200"}, served, observed=False)
     return flight.response.set_headers
-
-
-def warnings(*plugins):
-    loaded = load_config_text(config_text(*plugins), "test.yaml")
-    build_pipeline(loaded, Runtime())
-    return [warning.message for warning in loaded.report.warnings]
 
 
 async def test_weights_follow_labels_and_an_unknown_value_gets_the_smallest(caplog):
@@ -61,7 +54,7 @@ async def test_the_label_of_the_endpoint_that_answered_is_stamped(stamp, expecte
 
 async def test_the_old_name_of_the_session_header_still_carries_the_token():
     old = entry("session-affinity-filter", headerName="x-mine")
-    assert warnings(old) == ["is an old spelling; write encodedEndpointHeaderConfig.header"]
+    assert warnings_of(old) == ["is an old spelling; write encodedEndpointHeaderConfig.header"]
     rig = Rig(old)
     token = stamped(await rig.send(to=rig.endpoints[1]))["x-mine"]
     assert (await rig.send(headers={"x-mine": token})).decision.runs[0].scored == rig.endpoints[1:]
@@ -187,7 +180,7 @@ def test_a_stamp_is_read_back_among_any_noise(coordinated, labels, noise):
     ],
 )
 def test_a_missing_producer_is_a_warning(plugins):
-    (warning,) = warnings(*plugins)
+    (warning,) = warnings_of(*plugins)
     assert "has no effect" in warning
 
 

@@ -58,6 +58,13 @@ def pipeline(*plugins, runtime=None, **sections):
     return build_pipeline(loaded, runtime or Runtime(random=Random(1)))
 
 
+def warnings_of(*plugins):
+    """What `epp check` would warn of in a config of these plugins."""
+    loaded = load_config_text(config_text(*plugins), "test.yaml")
+    build_pipeline(loaded, Runtime())
+    return [warning.message for warning in loaded.report.warnings]
+
+
 def started_runner(runtime, built):
     """A runner of this pipeline, with its plugins at work. Make it on the event loop."""
     runner = PipelineRunner(runtime, built)

@@ -38,7 +38,6 @@ _MISSING = {
     "multicluster-queue-scorer": "queue-scorer",
     "multicluster-session-affinity-filter": "session-affinity-filter",
     "disaggregatedset-rollout-screener": "",
-    "request-attribute-reporter": "",
     "p2p-source-producer": "",
     "vllmgrpc-parser": "passthrough-parser, which routes by load alone",
     "vertexai-parser": "passthrough-parser, which routes by load alone",
