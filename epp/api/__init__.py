@@ -21,6 +21,7 @@ from .data import (
 from .endpoint import Endpoint, Endpoints, PoolState, Reading
 from .flow import (
     FairnessPolicy,
+    FlowHead,
     Hold,
     HoldPolicy,
     OrderingPolicy,
@@ -64,6 +65,7 @@ __all__ = [
     "Extractor",
     "FairnessPolicy",
     "Filter",
+    "FlowHead",
     "Hold",
     "HoldPolicy",
     "Host",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from .endpoint import Endpoints
 from .plugin import Plugin
@@ -39,12 +40,23 @@ class OrderingPolicy(Plugin, ABC):
         """
 
 
+class FlowHead(tuple[float, int]):
+    """A flow's next request, as its rank and its arrival number. The lowest is best."""
+
+    queued_at: float
+
+    def __new__(cls, rank: float, number: int, queued_at: float) -> Self:
+        head = super().__new__(cls, (rank, number))
+        head.queued_at = queued_at
+        return head
+
+
 class FairnessPolicy(Plugin, ABC):
     """Chooses among the flows of one priority."""
 
     @abstractmethod
-    def choose(self, priority: int, heads: Mapping[str, tuple[float, int]]) -> str:
-        """Return a fairness id. `heads` has each waiting flow's best rank and arrival number.
+    def choose(self, priority: int, heads: Mapping[str, FlowHead]) -> str:
+        """Return a fairness id. `heads` has the next request of each waiting flow.
 
         Runs each time a request may leave the queue. On a failure the first flow of `heads` goes.
         """
@@ -59,6 +71,14 @@ class UsageLimitPolicy(Plugin, ABC):
 
         Runs before a request leaves the queue. A failure counts as 1.
         """
+
+    def delay(self, priority: int, priorities: Sequence[int], saturation: float) -> float:
+        """The seconds until this priority may go on. Override it to slow a band and not stop it.
+
+        Runs after `ceiling`, if the saturation is under that, and again when those seconds have
+        passed. It may run several times for one request. A failure counts as 0.
+        """
+        return 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,14 @@
 """How full the pool may be for each priority to go on."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from epp.api import Notices, Params, UsageLimitPolicy
+from epp.api import Notices, Params, Request, Response, UsageLimitPolicy
+
+TICK = 0.001  # how often the Go picker lets a request go
 
 
 class StaticParams(Params):
@@ -82,3 +85,23 @@ class PriorityHoldback(UsageLimitPolicy):
         else:
             depth = (priorities[0] - priority) / (priorities[0] - priorities[-1])
         return (params.max_ceiling or 1) * (1 - depth) + (params.min_ceiling or 0) * depth
+
+
+class SoftReflectiveCeiling(UsageLimitPolicy):
+    """Slow lower priorities down as the pool fills, the lowest first. All wait once it is full."""
+
+    def setup(self) -> None:
+        self._last_routed: dict[int, float] = {}
+
+    def ceiling(self, priority: int, priorities: Sequence[int]) -> float:
+        return 1
+
+    def delay(self, priority: int, priorities: Sequence[int], saturation: float) -> float:
+        place = priorities.index(priority)
+        if not place or saturation < 1 - saturation * place / (len(priorities) - 1):
+            return 0
+        gap = TICK * round(saturation / (1 - saturation))
+        return max(0, self._last_routed.get(priority, -inf) + gap - self.host.now())
+
+    def on_routed(self, request: Request, response: Response) -> None:
+        self._last_routed[request.priority] = response.routed_at

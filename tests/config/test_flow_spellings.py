@@ -43,6 +43,7 @@ def test_no_other_band_selection_is_taken():
         ({}, (30, None, 0.85)),
         ({"headWaitStarvationMs": 1500, "idleLeaseSeconds": 0, "utilThreshold": 1}, (1.5, 0, 1)),
         ({"headWaitStarvationMs": 0, "idleLeaseSeconds": 7.5}, (3600, 7.5, 0.85)),
+        ({"headWaitStarvationMs": 9e6, "idleLeaseSeconds": "7.50"}, (3600, 7.5, 0.85)),
     ],
 )
 def test_thunder_agent_becomes_holding_and_says_what_differs(given, expected):

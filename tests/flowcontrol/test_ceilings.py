@@ -1,10 +1,13 @@
 """How full the pool may be for each priority to go on."""
 
+import asyncio
+from itertools import pairwise
+
 import pytest
 
 from epp.api import ConfigError
 from tests.support.gate import Gate, virtual
-from tests.support.plugins import entry, make
+from tests.support.plugins import endpoint, entry, make
 
 HOLDBACK = "priority-holdback-policy"
 
@@ -54,3 +57,21 @@ async def test_listed_ceilings_apply_and_an_unlisted_priority_is_reported(caplog
 def test_bad_ceilings_are_refused(parameters, message):
     with pytest.raises(ConfigError, match=message):
         make(HOLDBACK, **parameters)
+
+
+@pytest.mark.parametrize(
+    ("objective", "busy", "gap_ms"),
+    [("low", 400, 0), ("low", 600, 2), ("", 600, 0), ("", 900, 9), ("high", 900, 0)],
+)
+@virtual
+async def test_the_soft_ceiling_spaces_out_lower_priorities(objective, busy, gap_ms):
+    policy = "soft-reflective-ceiling-policy"
+    gate = Gate(policy, slots=1000, usageLimitPolicyPluginRef=policy)
+    gate.set_pool([server := endpoint(in_flight=1000)])
+    for number in range(4):
+        await gate.send(number, objective)
+    assert gate.order == []
+    server.in_flight = busy
+    await asyncio.sleep(0.4)
+    times = [gate.flights[number].response.routed_at * 1000 for number in range(4)]
+    assert [round(b - a) for a, b in pairwise(times)] == [gap_ms] * 3

@@ -25,6 +25,7 @@ async def exported_metrics():
         "mm-embeddings-cache-scorer",
         "session-hold-policy",
         "concurrency-detector",
+        "program-aware-fairness",
         entry("max-saturation-detector", detectors=["concurrency-detector"]),
     )
     profiles = [{"name": "decode", "plugins": []}]

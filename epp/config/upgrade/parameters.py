@@ -9,6 +9,7 @@ _WHOLE_RESPONSES = "the model learns from whole responses"
 _NO_ENCODER_CACHE = "the model does not use the encoder cache"
 _IGNORED = {
     "active-request-scorer": {"requestTimeout": "a request counts until it ends"},
+    "program-aware-fairness": {"lasDecayFactor": "lasHalfLifeSeconds sets the decay"},
     "no-hit-lru-scorer": _PREFIX_PLUGIN,
     "predicted-latency-producer": {
         "samplingMean": _WHOLE_RESPONSES,

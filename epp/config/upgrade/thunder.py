@@ -3,9 +3,12 @@
 It has three roles. Holding replaces its fairness policy, and ordinary plugins take the other two.
 """
 
-from math import inf
+from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
-from ..draft import Draft
+from epp.api.params import format_duration
+from epp.files.validation import describe
+
+from ..draft import Draft, Written
 from .config import OldConfig, name_of
 
 THUNDER = "thunder-agent"
@@ -15,8 +18,8 @@ _DIFFERENCES = (
     "cache's size, holds only long uncached prompts and only while most traffic loops, lets a "
     "session resume on any endpoint, and has metrics of its own"
 )
-_WAIT = "headWaitStarvationMs"
-_USUAL_WAIT, _LONGEST_WAIT = "30s", "1h"
+_USUAL_WAIT = "30s"
+_LONGEST = 3600  # seconds, of a wait or a lease
 _NEVER_FULL = 1_000_000  # requests on one endpoint
 
 
@@ -66,16 +69,20 @@ def _translate(config: OldConfig, plugin: Draft, given: Draft) -> None:
     new = Draft(given.at)
     if old := given.take("utilThreshold"):
         new.put("fillThreshold", *old)
-    for old_key, key, unit in ("idleLeaseSeconds", "lease", "s"), (_WAIT, "maxWait", "ms"):
-        if not (old := given.take(old_key)):
-            continue
-        if type(old.value) in (int, float) and 0 <= old.value < inf:
-            unlimited = old_key == _WAIT and not old.value
-            new.put(key, _LONGEST_WAIT if unlimited else f"{old.value}{unit}", old.at)
-        else:
-            config.error(old.at, f"expected a number, 0 or more (got {repr(old.value)[:80]})")
+    if (old := given.take("idleLeaseSeconds")) and (seconds := _number(config, old)) is not None:
+        new.put("lease", format_duration(min(seconds, _LONGEST)), old.at)
+    if (old := given.take("headWaitStarvationMs")) and (ms := _number(config, old)) is not None:
+        new.put("maxWait", format_duration(min(ms / 1000 or _LONGEST, _LONGEST)), old.at)
     new.offer("maxWait", _USUAL_WAIT, plugin.at)
     for key in list(given):
         config.ignore(given, key, f"{HOLD} has no such setting")
     if plugin.read("parameters") is given:  # anything else is left for validation to refuse
         plugin.put("parameters", new, given.at)
+
+
+def _number(config: OldConfig, old: Written) -> float | None:
+    try:
+        return TypeAdapter[float](NonNegativeFloat).validate_python(old.value)
+    except ValidationError as failure:
+        config.error(old.at, describe(failure.errors()[0]))
+        return None

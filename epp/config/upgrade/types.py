@@ -41,8 +41,6 @@ _MISSING = {
     "p2p-source-producer": "",
     "vllmgrpc-parser": "passthrough-parser, which routes by load alone",
     "vertexai-parser": "passthrough-parser, which routes by load alone",
-    "program-aware-fairness": "round-robin-fairness-policy",
-    "soft-reflective-ceiling-policy": "priority-holdback-policy",
     "sheddable-eviction-filter": "priority-holdback-policy",
     "priority-then-time-eviction-order-policy": "priority-holdback-policy",
     "k8s-notification-source": "",

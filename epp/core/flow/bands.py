@@ -8,7 +8,7 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from epp.api import Endpoint, Request
+from epp.api import Endpoint, FlowHead, Request
 
 from ..metrics.names import Labels
 
@@ -84,7 +84,7 @@ class Lane:
     bytes: int = 0
     flows: dict[str, list[Ticket]] = field(default_factory=dict)
     """Only those that have requests, each in order."""
-    heads: dict[str, tuple[float, int]] = field(default_factory=dict)
+    heads: dict[str, FlowHead] = field(default_factory=dict)
     in_doubt: bool = False
     """Whether to offer the pool to its first request, even if its needs are not met."""
 
@@ -113,7 +113,7 @@ class Lane:
         self.count += sign
         self.bytes += sign * ticket.size
         if flow:
-            self.heads[ticket.flow] = flow[0].order
+            self.heads[ticket.flow] = FlowHead(*flow[0].order, flow[0].queued_at)
         else:
             del self.flows[ticket.flow], self.heads[ticket.flow]
 

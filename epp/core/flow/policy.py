@@ -1,12 +1,12 @@
 """One config's flow control settings and plugins. A plugin that fails is worked around."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf, isnan
 from typing import Any, cast
 
-from epp.api import Endpoint, Endpoints, Request, SaturationDetector
+from epp.api import Endpoint, Endpoints, FlowHead, Request, SaturationDetector
 from epp.api.endpoint import ROLE_LABEL
 from epp.api.params import parse_duration
 from epp.config.schema import FlowControl
@@ -17,6 +17,7 @@ from .bands import Bands, Ticket
 from .holding import Holding
 
 _MAX_TTL_LENGTH = 64  # characters
+_SHORTEST_DELAY = 0.001  # the event loop's timers are no finer
 
 
 @dataclass
@@ -40,7 +41,7 @@ class BandPolicy:
     def rank(self, request: Request, now: float) -> float:
         return _number(self.ordering, inf, request, now, now + self.ttl_of(request))
 
-    def choose(self, priority: int, heads: Mapping[str, tuple[float, int]]) -> str:
+    def choose(self, priority: int, heads: Mapping[str, FlowHead]) -> str:
         try:
             flow: str = self.fairness.call(priority, heads)
             if flow not in heads:
@@ -66,6 +67,8 @@ class FlowPolicy:
     default_band: BandPolicy | None = None
     negative_band: BandPolicy | None = None
     listed: dict[int, BandPolicy] = field(default_factory=dict)
+    pace: Step | None = None
+    """The usage limit policy's `delay`, if it has one."""
 
     def __post_init__(self) -> None:
         if step := self.detector_filter:
@@ -99,8 +102,12 @@ class FlowPolicy:
         endpoints: Endpoints,
         priorities: Sequence[int],
         released: Sequence[Request],
+        wake: Callable[[float], None],
     ) -> Endpoints:
-        """The endpoints that are not full, of each role that is under the request's ceiling."""
+        """The endpoints that are not full, of each role that is under the request's ceiling.
+
+        If the request is only delayed, `wake` is told how soon to ask again.
+        """
         assert self.usage_limit
         ceiling = _number(self.usage_limit, 1, request.priority, priorities)
         by_role: dict[str, list[Endpoint]] = {}
@@ -108,7 +115,13 @@ class FlowPolicy:
             by_role.setdefault(endpoint.labels.get(ROLE_LABEL, ""), []).append(endpoint)
         room: set[Endpoint] = set()
         for group in by_role.values():
-            if self.saturation(group, released) < ceiling:
+            saturation = self.saturation(group, released)
+            if saturation >= ceiling:
+                continue
+            delay = self.pace and _number(self.pace, 0, request.priority, priorities, saturation)
+            if delay and delay > 0:
+                wake(max(delay, _SHORTEST_DELAY))
+            else:
                 room.update(self._not_full(request, group))
         return [endpoint for endpoint in endpoints if endpoint in room]
 

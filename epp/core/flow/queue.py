@@ -99,7 +99,8 @@ class Queue:
         if not policy.queues:
             return endpoints
         known = {*policy.listed, *self._pool.priorities, *self.bands, request.priority}
-        return policy.with_room(request, endpoints, sorted(known, reverse=True), [*self._released])
+        priorities = sorted(known, reverse=True)
+        return policy.with_room(request, endpoints, priorities, [*self._released], self.wake)
 
     def seen(self, request: Request) -> None:
         """The request has ended, or is old enough for the detector to see it."""

@@ -66,7 +66,10 @@ def build_flow_policy(config: schema.PickerConfig, catalog: Catalog, report: Rep
         listed[given.priority] = band(given, ("priorityBands", index))
     filters = detector and isinstance(detector.plugin, Filter)
     not_full = catalog.step(detector.plugin, "filter", "Filter") if filters else None
-    return FlowPolicy(settings, detector, hold, True, not_full, limit, default, negative, listed)
+    policy = FlowPolicy(settings, detector, hold, True, not_full, limit, default, negative, listed)
+    if limit and type(cast(UsageLimitPolicy, limit.plugin)).delay is not UsageLimitPolicy.delay:
+        policy.pace = catalog.step(limit.plugin, "delay", "UsageLimitPolicy")
+    return policy
 
 
 def _holding(catalog: Catalog, report: Report) -> Holding | None:
