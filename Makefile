@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=epp/extproc=proto epp/extproc/ext_proc.proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=epp/extproc=proto epp/extproc/ext_proc.proto \
+	--proto_path=plugins/parsing=proto plugins/parsing/vllm_engine.proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: bench soak demo test lint proto table pins
@@ -34,7 +35,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	rm -rf build/proto && mkdir -p build/proto
 	$(PROTOC) --python_out=build/proto --pyi_out=build/proto
-	for file in build/proto/epp/extproc/*; do diff $$file $${file#build/proto/} || exit 1; done
+	for file in build/proto/*/*/*; do diff $$file $${file#build/proto/} || exit 1; done
 
 proto: .venv/.dev
 	$(PROTOC) --python_out=. --pyi_out=.

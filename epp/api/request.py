@@ -44,7 +44,9 @@ class Media:
 
     kind: Literal["image", "audio", "video"]
     source: str
-    """Its URL or its encoded data."""
+    """Its URL or its encoded data, or its hash in a prompt that is already rendered."""
+    tokens: int = 0
+    """In a prompt that is already rendered, how many tokens it stands for. Otherwise 0."""
 
 
 Prompt = list[str | Media | list[int]]
@@ -141,7 +143,7 @@ class Response:
     observe: bool = False
     """Set it in `on_routed` to have the body observed, where that is up to the picker."""
     status: int = 0
-    """0 until the headers arrive."""
+    """0 until the headers arrive. A gRPC call that fails gets the HTTP status of its code."""
     headers: dict[str, str] = field(default_factory=dict)
     set_headers: dict[str, str] = field(default_factory=dict)
     """Headers to set on the response that the client gets."""

@@ -36,9 +36,10 @@ class Parser(Plugin, ABC):
         """
 
     def read_usage(self, document: bytes, usage: Usage) -> None:
-        """Merge in the counts of a JSON response, or of one event's data. It may be malformed.
+        """Merge in the counts of a JSON response, of one event's data, or of a gRPC message.
 
-        Runs when an observed response ends, before `on_done`. A failure is skipped.
+        It may be malformed. Runs when an observed response ends, before `on_done`. A failure is
+        skipped.
         """
 
     def error_body(self, error: Rejected) -> dict[str, Any]:

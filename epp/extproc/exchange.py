@@ -99,7 +99,7 @@ class Exchange:
             self.state = State.FORWARDED  # if we had not routed it, Envoy has gone on without us
             return self.response.headers(message)
         if kind == "response_trailers":
-            return self.response.trailers()
+            return self.response.trailers(message.response_trailers)
         if kind is None:
             return ()
         if message.observability_mode:  # a pick would be counted, and never used

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65pp/extproc/ext_proc.proto\x12\x0b\x65pp.extproc\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xe1\x03\n\x11ProcessingRequest\x12\x33\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12\x34\n\x10response_headers\x18\x03 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12-\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12.\n\rresponse_body\x18\x05 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12\x35\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12\x36\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12/\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x15.epp.extproc.Metadata\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12;\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\".epp.extproc.ProtocolConfigurationB\t\n\x07request\"\xd3\x04\n\x12ProcessingResponse\x12\x37\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x38\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x31\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x32\n\rresponse_body\x18\x04 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x39\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12:\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12<\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x1e.epp.extproc.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x32\n\rmode_override\x18\t \x01(\x0b\x32\x1b.epp.extproc.ProcessingMode\x12;\n\x18override_message_timeout\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationB\n\n\x08response\"\xa2\x01\n\x15ProtocolConfiguration\x12\x43\n\x11request_body_mode\x18\x01 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x02 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\"\xc9\x03\n\x0eProcessingMode\x12\x43\n\x11request_body_mode\x18\x03 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x04 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12H\n\x14request_trailer_mode\x18\x05 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\x12I\n\x15response_trailer_mode\x18\x06 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\"1\n\x0eHeaderSendMode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x08\n\x04SEND\x10\x01\x12\x08\n\x04SKIP\x10\x02\"d\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\"M\n\x0bHttpHeaders\x12\'\n\x07headers\x18\x01 \x01(\x0b\x32\x16.epp.extproc.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x0e\n\x0cHttpTrailers\"6\n\tHeaderMap\x12)\n\x07headers\x18\x01 \x03(\x0b\x32\x18.epp.extproc.HeaderValue\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x9e\x01\n\x08Metadata\x12\x42\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32).epp.extproc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"@\n\x0fHeadersResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"=\n\x0c\x42odyResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"\x12\n\x10TrailersResponse\"\x93\x01\n\x0e\x43ommonResponse\x12\x34\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x30\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"]\n\x0eHeaderMutation\x12\x33\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x1e.epp.extproc.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xda\x01\n\x11HeaderValueOption\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x18.epp.extproc.HeaderValue\x12H\n\rappend_action\x18\x03 \x01(\x0e\x32\x31.epp.extproc.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"j\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12>\n\x11streamed_response\x18\x03 \x01(\x0b\x32!.epp.extproc.StreamedBodyResponseH\x00\x42\n\n\x08mutation\";\n\x14StreamedBodyResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x89\x01\n\x11ImmediateResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.epp.extproc.HttpStatus\x12,\n\x07headers\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\"\xb3\x01\n\x17StreamAccessLogsMessage\x12L\n\thttp_logs\x18\x02 \x01(\x0b\x32\x39.epp.extproc.StreamAccessLogsMessage.HTTPAccessLogEntries\x1aJ\n\x14HTTPAccessLogEntries\x12\x32\n\tlog_entry\x18\x01 \x03(\x0b\x32\x1f.epp.extproc.HTTPAccessLogEntry\"\x84\x01\n\x12HTTPAccessLogEntry\x12\x37\n\x11\x63ommon_properties\x18\x01 \x01(\x0b\x32\x1c.epp.extproc.AccessLogCommon\x12\x35\n\x08response\x18\x04 \x01(\x0b\x32#.epp.extproc.HTTPResponseProperties\"n\n\x0f\x41\x63\x63\x65ssLogCommon\x12\x32\n\x0eresponse_flags\x18\x10 \x01(\x0b\x32\x1a.epp.extproc.ResponseFlags\x12\'\n\x08metadata\x18\x11 \x01(\x0b\x32\x15.epp.extproc.Metadata\"\xb7\x01\n\rResponseFlags\x12\x1d\n\x15upstream_remote_reset\x18\x05 \x01(\x08\x12\'\n\x1fupstream_connection_termination\x18\x07 \x01(\x08\x12\x1b\n\x13stream_idle_timeout\x18\x11 \x01(\x08\x12\x1f\n\x17upstream_protocol_error\x18\x18 \x01(\x08\x12 \n\x18upstream_request_timeout\x18\x03 \x01(\x08\"5\n\x16HTTPResponseProperties\x12\x1b\n\x13response_body_bytes\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65pp/extproc/ext_proc.proto\x12\x0b\x65pp.extproc\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xe1\x03\n\x11ProcessingRequest\x12\x33\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12\x34\n\x10response_headers\x18\x03 \x01(\x0b\x32\x18.epp.extproc.HttpHeadersH\x00\x12-\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12.\n\rresponse_body\x18\x05 \x01(\x0b\x32\x15.epp.extproc.HttpBodyH\x00\x12\x35\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12\x36\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x19.epp.extproc.HttpTrailersH\x00\x12/\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x15.epp.extproc.Metadata\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12;\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\".epp.extproc.ProtocolConfigurationB\t\n\x07request\"\xd3\x04\n\x12ProcessingResponse\x12\x37\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x38\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1c.epp.extproc.HeadersResponseH\x00\x12\x31\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x32\n\rresponse_body\x18\x04 \x01(\x0b\x32\x19.epp.extproc.BodyResponseH\x00\x12\x39\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12:\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x1d.epp.extproc.TrailersResponseH\x00\x12<\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x1e.epp.extproc.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x32\n\rmode_override\x18\t \x01(\x0b\x32\x1b.epp.extproc.ProcessingMode\x12;\n\x18override_message_timeout\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationB\n\n\x08response\"\xa2\x01\n\x15ProtocolConfiguration\x12\x43\n\x11request_body_mode\x18\x01 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x02 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\"\xc9\x03\n\x0eProcessingMode\x12\x43\n\x11request_body_mode\x18\x03 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12\x44\n\x12response_body_mode\x18\x04 \x01(\x0e\x32(.epp.extproc.ProcessingMode.BodySendMode\x12H\n\x14request_trailer_mode\x18\x05 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\x12I\n\x15response_trailer_mode\x18\x06 \x01(\x0e\x32*.epp.extproc.ProcessingMode.HeaderSendMode\"1\n\x0eHeaderSendMode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x08\n\x04SEND\x10\x01\x12\x08\n\x04SKIP\x10\x02\"d\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\"M\n\x0bHttpHeaders\x12\'\n\x07headers\x18\x01 \x01(\x0b\x32\x16.epp.extproc.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"8\n\x0cHttpTrailers\x12(\n\x08trailers\x18\x01 \x01(\x0b\x32\x16.epp.extproc.HeaderMap\"6\n\tHeaderMap\x12)\n\x07headers\x18\x01 \x03(\x0b\x32\x18.epp.extproc.HeaderValue\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x9e\x01\n\x08Metadata\x12\x42\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32).epp.extproc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"@\n\x0fHeadersResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"=\n\x0c\x42odyResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.epp.extproc.CommonResponse\"\x12\n\x10TrailersResponse\"\x93\x01\n\x0e\x43ommonResponse\x12\x34\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x30\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x19.epp.extproc.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"]\n\x0eHeaderMutation\x12\x33\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x1e.epp.extproc.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xda\x01\n\x11HeaderValueOption\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x18.epp.extproc.HeaderValue\x12H\n\rappend_action\x18\x03 \x01(\x0e\x32\x31.epp.extproc.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"j\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12>\n\x11streamed_response\x18\x03 \x01(\x0b\x32!.epp.extproc.StreamedBodyResponseH\x00\x42\n\n\x08mutation\";\n\x14StreamedBodyResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x89\x01\n\x11ImmediateResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.epp.extproc.HttpStatus\x12,\n\x07headers\x18\x02 \x01(\x0b\x32\x1b.epp.extproc.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\"\xb3\x01\n\x17StreamAccessLogsMessage\x12L\n\thttp_logs\x18\x02 \x01(\x0b\x32\x39.epp.extproc.StreamAccessLogsMessage.HTTPAccessLogEntries\x1aJ\n\x14HTTPAccessLogEntries\x12\x32\n\tlog_entry\x18\x01 \x03(\x0b\x32\x1f.epp.extproc.HTTPAccessLogEntry\"\x84\x01\n\x12HTTPAccessLogEntry\x12\x37\n\x11\x63ommon_properties\x18\x01 \x01(\x0b\x32\x1c.epp.extproc.AccessLogCommon\x12\x35\n\x08response\x18\x04 \x01(\x0b\x32#.epp.extproc.HTTPResponseProperties\"n\n\x0f\x41\x63\x63\x65ssLogCommon\x12\x32\n\x0eresponse_flags\x18\x10 \x01(\x0b\x32\x1a.epp.extproc.ResponseFlags\x12\'\n\x08metadata\x18\x11 \x01(\x0b\x32\x15.epp.extproc.Metadata\"\xb7\x01\n\rResponseFlags\x12\x1d\n\x15upstream_remote_reset\x18\x05 \x01(\x08\x12\'\n\x1fupstream_connection_termination\x18\x07 \x01(\x08\x12\x1b\n\x13stream_idle_timeout\x18\x11 \x01(\x08\x12\x1f\n\x17upstream_protocol_error\x18\x18 \x01(\x08\x12 \n\x18upstream_request_timeout\x18\x03 \x01(\x08\"5\n\x16HTTPResponseProperties\x12\x1b\n\x13response_body_bytes\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,47 +52,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HTTPBODY']._serialized_start=1891
   _globals['_HTTPBODY']._serialized_end=1938
   _globals['_HTTPTRAILERS']._serialized_start=1940
-  _globals['_HTTPTRAILERS']._serialized_end=1954
-  _globals['_HEADERMAP']._serialized_start=1956
-  _globals['_HEADERMAP']._serialized_end=2010
-  _globals['_HEADERVALUE']._serialized_start=2012
-  _globals['_HEADERVALUE']._serialized_end=2072
-  _globals['_METADATA']._serialized_start=2075
-  _globals['_METADATA']._serialized_end=2233
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=2155
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=2233
-  _globals['_HEADERSRESPONSE']._serialized_start=2235
-  _globals['_HEADERSRESPONSE']._serialized_end=2299
-  _globals['_BODYRESPONSE']._serialized_start=2301
-  _globals['_BODYRESPONSE']._serialized_end=2362
-  _globals['_TRAILERSRESPONSE']._serialized_start=2364
-  _globals['_TRAILERSRESPONSE']._serialized_end=2382
-  _globals['_COMMONRESPONSE']._serialized_start=2385
-  _globals['_COMMONRESPONSE']._serialized_end=2532
-  _globals['_HEADERMUTATION']._serialized_start=2534
-  _globals['_HEADERMUTATION']._serialized_end=2627
-  _globals['_HEADERVALUEOPTION']._serialized_start=2630
-  _globals['_HEADERVALUEOPTION']._serialized_end=2848
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2767
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2848
-  _globals['_BODYMUTATION']._serialized_start=2850
-  _globals['_BODYMUTATION']._serialized_end=2956
-  _globals['_STREAMEDBODYRESPONSE']._serialized_start=2958
-  _globals['_STREAMEDBODYRESPONSE']._serialized_end=3017
-  _globals['_IMMEDIATERESPONSE']._serialized_start=3020
-  _globals['_IMMEDIATERESPONSE']._serialized_end=3157
-  _globals['_HTTPSTATUS']._serialized_start=3159
-  _globals['_HTTPSTATUS']._serialized_end=3185
-  _globals['_STREAMACCESSLOGSMESSAGE']._serialized_start=3188
-  _globals['_STREAMACCESSLOGSMESSAGE']._serialized_end=3367
-  _globals['_STREAMACCESSLOGSMESSAGE_HTTPACCESSLOGENTRIES']._serialized_start=3293
-  _globals['_STREAMACCESSLOGSMESSAGE_HTTPACCESSLOGENTRIES']._serialized_end=3367
-  _globals['_HTTPACCESSLOGENTRY']._serialized_start=3370
-  _globals['_HTTPACCESSLOGENTRY']._serialized_end=3502
-  _globals['_ACCESSLOGCOMMON']._serialized_start=3504
-  _globals['_ACCESSLOGCOMMON']._serialized_end=3614
-  _globals['_RESPONSEFLAGS']._serialized_start=3617
-  _globals['_RESPONSEFLAGS']._serialized_end=3800
-  _globals['_HTTPRESPONSEPROPERTIES']._serialized_start=3802
-  _globals['_HTTPRESPONSEPROPERTIES']._serialized_end=3855
+  _globals['_HTTPTRAILERS']._serialized_end=1996
+  _globals['_HEADERMAP']._serialized_start=1998
+  _globals['_HEADERMAP']._serialized_end=2052
+  _globals['_HEADERVALUE']._serialized_start=2054
+  _globals['_HEADERVALUE']._serialized_end=2114
+  _globals['_METADATA']._serialized_start=2117
+  _globals['_METADATA']._serialized_end=2275
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=2197
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=2275
+  _globals['_HEADERSRESPONSE']._serialized_start=2277
+  _globals['_HEADERSRESPONSE']._serialized_end=2341
+  _globals['_BODYRESPONSE']._serialized_start=2343
+  _globals['_BODYRESPONSE']._serialized_end=2404
+  _globals['_TRAILERSRESPONSE']._serialized_start=2406
+  _globals['_TRAILERSRESPONSE']._serialized_end=2424
+  _globals['_COMMONRESPONSE']._serialized_start=2427
+  _globals['_COMMONRESPONSE']._serialized_end=2574
+  _globals['_HEADERMUTATION']._serialized_start=2576
+  _globals['_HEADERMUTATION']._serialized_end=2669
+  _globals['_HEADERVALUEOPTION']._serialized_start=2672
+  _globals['_HEADERVALUEOPTION']._serialized_end=2890
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2809
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2890
+  _globals['_BODYMUTATION']._serialized_start=2892
+  _globals['_BODYMUTATION']._serialized_end=2998
+  _globals['_STREAMEDBODYRESPONSE']._serialized_start=3000
+  _globals['_STREAMEDBODYRESPONSE']._serialized_end=3059
+  _globals['_IMMEDIATERESPONSE']._serialized_start=3062
+  _globals['_IMMEDIATERESPONSE']._serialized_end=3199
+  _globals['_HTTPSTATUS']._serialized_start=3201
+  _globals['_HTTPSTATUS']._serialized_end=3227
+  _globals['_STREAMACCESSLOGSMESSAGE']._serialized_start=3230
+  _globals['_STREAMACCESSLOGSMESSAGE']._serialized_end=3409
+  _globals['_STREAMACCESSLOGSMESSAGE_HTTPACCESSLOGENTRIES']._serialized_start=3335
+  _globals['_STREAMACCESSLOGSMESSAGE_HTTPACCESSLOGENTRIES']._serialized_end=3409
+  _globals['_HTTPACCESSLOGENTRY']._serialized_start=3412
+  _globals['_HTTPACCESSLOGENTRY']._serialized_end=3544
+  _globals['_ACCESSLOGCOMMON']._serialized_start=3546
+  _globals['_ACCESSLOGCOMMON']._serialized_end=3656
+  _globals['_RESPONSEFLAGS']._serialized_start=3659
+  _globals['_RESPONSEFLAGS']._serialized_end=3842
+  _globals['_HTTPRESPONSEPROPERTIES']._serialized_start=3844
+  _globals['_HTTPRESPONSEPROPERTIES']._serialized_end=3897
 # @@protoc_insertion_point(module_scope)

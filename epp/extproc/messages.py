@@ -47,10 +47,12 @@ def stated_path(sent: Mapping[str, str]) -> str | None:
 
 
 def read_headers(message: pb.HttpHeaders) -> dict[str, str]:
-    return {
-        h.key.lower(): h.raw_value.decode(errors="replace") or h.value
-        for h in message.headers.headers
-    }
+    return read_fields(message.headers)
+
+
+def read_fields(fields: pb.HeaderMap) -> dict[str, str]:
+    """Headers or trailers."""
+    return {h.key.lower(): h.raw_value.decode(errors="replace") or h.value for h in fields.headers}
 
 
 def subset_hint(message: pb.ProcessingRequest) -> list[str] | None:

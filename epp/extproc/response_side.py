@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from epp.core.request.flight import Flight
+from epp.core.request.grpc_status import is_grpc
 from epp.core.request.reading import opens_websocket
 
 from . import ext_proc_pb2 as pb
@@ -10,7 +11,7 @@ from . import messages
 from .events import EventStream
 from .messages import Relay, Replies
 from .renaming import Renamer
-from .usage import JsonUsage
+from .usage import GrpcUsage, JsonUsage
 
 Mode = pb.ProcessingMode
 
@@ -35,7 +36,7 @@ class ResponseSide:
         self._sampled = sampled
         self._is_websocket = False
         self._events: EventStream | None = None
-        self._document: JsonUsage | None = None
+        self._document: JsonUsage | GrpcUsage | None = None
         self._renamer: Renamer | None = None
 
     @property
@@ -83,7 +84,9 @@ class ResponseSide:
             flight.finish(complete=True)
         elif may_come and sent.get("content-encoding", "identity") == "identity":
             key = flight.parser.plugin.usage_key if flight.parser else ""
-            if response.streaming:
+            if is_grpc(sent):
+                self._document = GrpcUsage()
+            elif response.streaming:
                 self._events = EventStream(key)
             elif key:
                 self._document = JsonUsage(key)
@@ -135,7 +138,8 @@ class ResponseSide:
             self._events.feed(data := b"".join(chunks))
             self._flight.later_chunks(len(data), times)
 
-    def trailers(self) -> Replies:
+    def trailers(self, message: pb.HttpTrailers) -> Replies:
+        self._flight.trailers(messages.read_fields(message.trailers))
         held = self._renamer.flush() if self._renamer else b""
         released = held and self._mode == Mode.FULL_DUPLEX_STREAMED
         replies = messages.pieces("response_body", held, last=False) if released else ()

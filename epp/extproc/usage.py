@@ -3,7 +3,10 @@
 import re
 from functools import cache
 
+from .transports.framing import Compressed, Deframer, TooLarge
+
 MAX_JSON_BYTES = 1 << 20
+MAX_GRPC_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 16
 
 
@@ -32,3 +35,21 @@ class JsonUsage:
             return [bytes(self._body)]
         starts = [found.start() for found in self._marker.finditer(self._body)]
         return [b"{" + self._body[start:] for start in starts[-1:]]
+
+
+class GrpcUsage:
+    """Keeps the last message of a gRPC response, which has the final counts."""
+
+    def __init__(self) -> None:
+        self._deframer: Deframer | None = Deframer(MAX_GRPC_BYTES)
+        self._last = b""
+
+    def feed(self, chunk: bytes) -> None:
+        try:
+            for message in self._deframer.feed(chunk) if self._deframer else ():
+                self._last = bytes(message)
+        except (Compressed, TooLarge):
+            self._deframer, self._last = None, b""
+
+    def documents(self) -> list[bytes]:
+        return [self._last] if self._last else []

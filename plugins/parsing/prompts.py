@@ -1,7 +1,7 @@
 """Turns decoded JSON into prompts. The APIs' shapes differ in names only, so one walk reads all."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -15,7 +15,8 @@ MAX_PARTS = 50_000
 _MAX_DEPTH = 16
 
 _TEXT_TYPES = frozenset({"", "text", "input_text", "output_text"})
-_MEDIA_KINDS: dict[str, Literal["image", "audio", "video"]] = {
+MediaKind = Literal["image", "audio", "video"]
+_MEDIA_KINDS: dict[str, MediaKind] = {
     "image": "image",
     "image_url": "image",
     "input_image": "image",
@@ -70,6 +71,25 @@ def batch(value: Any) -> list[Prompt]:
     return prompts
 
 
+class MediaSpan(NamedTuple):
+    """The tokens of a rendered prompt that stand for one piece of media."""
+
+    offset: int
+    length: int
+    kind: MediaKind
+    digest: str
+
+
+def with_media(ids: list[int], spans: list[MediaSpan]) -> Prompt:
+    """Token ids, with each span as its media. All images have the same placeholder ids."""
+    parts: Prompt = []
+    start = 0
+    for span in sorted(spans):
+        parts += ids[start : span.offset], Media(span.kind, span.digest, max(1, span.length))
+        start = max(start, span.offset + span.length)
+    return [part for part in (*parts, ids[start:]) if part]
+
+
 def canonical(value: Any) -> str:
     """Text that is the same however the client spaced, escaped or ordered its JSON."""
     if isinstance(value, str):
@@ -105,6 +125,8 @@ class _Walk:
             self._list(value, depth + 1)
         elif type(value) is int:
             self.prompt.append([value])
+        elif isinstance(value, Media):
+            self.prompt.append(value)
         elif value is not None:
             self.prompt.append(canonical(value))
 

@@ -1,12 +1,12 @@
 """vLLM's own API, which takes token ids. Its model and its usage are where OpenAI's are."""
 
-from typing import Any
+from typing import Any, get_args
 
 from epp.api import Request
 
 from .json_body import Body, Reader, count, member
 from .openai import OpenAIParser
-from .prompts import MAX_PROMPTS, batch, canonical
+from .prompts import MAX_PROMPTS, MediaKind, MediaSpan, batch, canonical, with_media
 
 
 class _Body(Body):
@@ -29,23 +29,18 @@ class VllmParser(OpenAIParser):
         body = _BODY.request(request)
         body.fill(request, member(body.sampling_params, "max_tokens"))
         ids = body.token_ids
-        if isinstance(ids, list) and (hashes := _media_hashes(body.features)):
-            # Every image has the same placeholder ids. Its hash is what tells it apart.
-            pieces, start = [], 0
-            for offset, digest in hashes:
-                pieces += [ids[start:offset], digest]
-                start = offset
-            ids = [[*pieces, ids[start:]]]
+        if isinstance(ids, list) and (spans := _media_spans(body.features)):
+            ids = [with_media(ids, spans)]
         request.prompts = batch(ids)
 
 
-def _media_hashes(features: Any) -> list[tuple[int, str]]:
-    """Where each piece of media starts, and its hash."""
+def _media_spans(features: Any) -> list[MediaSpan]:
     found = []
-    for kind in "image", "audio", "video":
+    for kind in get_args(MediaKind):
         hashes = member(member(features, "mm_hashes"), kind)
         places = member(member(features, "mm_placeholders"), kind)
         if isinstance(hashes, list) and isinstance(places, list):
             for digest, place in zip(hashes[:MAX_PROMPTS], places, strict=False):
-                found.append((count(member(place, "offset")) or 0, canonical(digest)))
-    return sorted(found)
+                offset, length = (count(member(place, key)) or 0 for key in ("offset", "length"))
+                found.append(MediaSpan(offset, length, kind, canonical(digest)))
+    return found

@@ -193,9 +193,10 @@ def test_native_apis(parse):
     sampling = {"max_tokens": 3, "max_new_tokens": 4}
     vllm = parse("/inference/v1/generate", {"token_ids": [1, 2], "sampling_params": sampling})
     assert (vllm.prompts, vllm.max_output_tokens) == ([[[1, 2]]], 3)
-    features = {"mm_hashes": {"image": ["h"]}, "mm_placeholders": {"image": [{"offset": 1}]}}
-    vllm = parse("/inference/v1/generate", {"token_ids": [1, 2], "features": features})
-    assert vllm.prompts == [[[1], "h", [2]]]
+    spans = {"image": [{"offset": 1, "length": 2}]}
+    features = {"mm_hashes": {"image": ["h"]}, "mm_placeholders": spans}
+    vllm = parse("/inference/v1/generate", {"token_ids": [1, 9, 9, 2], "features": features})
+    assert vllm.prompts == [[[1], Media("image", "h", 2), [2]]]
     sglang = parse("/generate", {"input_ids": [1], "extra_key": "k", "sampling_params": sampling})
     assert (sglang.prompts, sglang.cache_salt, sglang.max_output_tokens) == ([[[1]]], "k", 4)
 

@@ -39,7 +39,6 @@ _MISSING = {
     "multicluster-session-affinity-filter": "session-affinity-filter",
     "disaggregatedset-rollout-screener": "",
     "p2p-source-producer": "",
-    "vllmgrpc-parser": "passthrough-parser, which routes by load alone",
     "vertexai-parser": "passthrough-parser, which routes by load alone",
     "sheddable-eviction-filter": "priority-holdback-policy",
     "priority-then-time-eviction-order-policy": "priority-holdback-policy",

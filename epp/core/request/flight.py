@@ -13,6 +13,7 @@ from . import engine_priority, reading
 from .accounting import Accounts
 from .binding import Binding
 from .deciding import Decider
+from .grpc_status import is_grpc, status_with
 from .missing_path import path_of
 from .opening import Opening
 from .outcome import Ending, is_error, note_who_answered, outcome_of
@@ -140,11 +141,13 @@ class Flight:
             return
         status = sent.get(":status", "")
         response.status = int(status) if status.isdecimal() and len(status) == 3 else 200
+        response.status = status_with(sent, response.status)
         response.headers, response.served, response.observed = sent, canonical(served), observed
         note_who_answered(
             response, self._destination, self.pipeline.destination_port, self._runtime.pool
         )
         response.streaming = "text/event-stream" in sent.get("content-type", "").lower()
+        response.streaming |= self.request.stream and is_grpc(sent)
         self.decision.status, self.decision.served = response.status, response.served
         self._accounts.responded(response)
         if response.observe and self.pipeline.hooks.opening:
@@ -152,6 +155,11 @@ class Flight:
         for step in self.pipeline.hooks.response:
             step.call_or_skip(self.request, response)
         self._queue.wake()
+
+    def trailers(self, sent: dict[str, str]) -> None:
+        """The response's trailers arrived."""
+        if response := self.response:
+            response.status = self.decision.status = status_with(sent, response.status)
 
     def chunk(self, data: bytes, output: bool = True) -> None:
         """A piece of the body arrived, perhaps only a preamble."""

@@ -103,6 +103,8 @@ class TokenProducer(Producer):
         return Tokens(prompts, exact, media)
 
     def _size(self, media: Media, request: Request, *, measure: bool) -> float:
+        if media.tokens:
+            return media.tokens
         if media.kind == "image":
             return self.params.estimate.image.tokens(media.source if measure else "")
         if media.kind == "video":

@@ -26,7 +26,9 @@ class MultimodalDecider(Decider):
     """Encode on another endpoint if the prompt has an image, audio or video."""
 
     def decide(self, request: Request, decode: Endpoint | None) -> bool:
-        return any(isinstance(part, Media) for prompt in request.prompts for part in prompt)
+        parts = (part for prompt in request.prompts for part in prompt)
+        # A prompt that is already rendered has no source for an encoder to fetch.
+        return any(isinstance(part, Media) and not part.tokens for part in parts)
 
 
 class PrefixDeciderParams(Params):
