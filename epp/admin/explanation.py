@@ -1,7 +1,8 @@
-"""A decision as JSON. It shows what was recorded, and runs no plugin again."""
+"""A decision as JSON. It shows what was recorded, and scores nothing again."""
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -9,10 +10,15 @@ from math import isfinite
 from typing import Any
 
 from epp.api import Endpoint, Endpoints
+from epp.api.scores import Terms
 from epp.core.scheduling.decisions import Decision
 from epp.core.scheduling.profile import ProfileRun
+from epp.core.steps import describe_failure
+
+from .summary import summary
 
 Json = dict[str, Any]
+_WITH_TERMS = 10  # the best endpoints of a profile, beside its first pick
 
 
 def brief(decision: Decision, now: float) -> Json:
@@ -25,6 +31,7 @@ def brief(decision: Decision, now: float) -> Json:
         "path": d.path,
         "model": d.model,
         "target_model": d.target_model,
+        "tenant": d.tenant,
         "priority": d.priority,
         "wait_s": d.waited,
         "held_for": d.held_for or None,
@@ -33,16 +40,18 @@ def brief(decision: Decision, now: float) -> Json:
         "destination": d.destination,
         "prompt_tokens": d.prompt_tokens,
         "matched_tokens": d.matched_tokens,
-        "outcome": _outcome(d),
+        "outcome": outcome(d),
         "ending": d.outcome,
         "status": status or None,
         "reason": reason or None,
         "message": message or None,
         "served": d.served or None,
+        "server": d.server_name or None,
+        "passed_over": [e.name for e in d.passed_over],
         "first_token_s": d.first_token_at and d.first_token_at - d.arrived,
         "duration_s": d.ended_at and d.ended_at - d.arrived,
         "usage": d.usage and asdict(d.usage),
-        "summary": _summary(d, runner_up) + _hold(d),
+        "summary": summary(d, runner_up),
     }
 
 
@@ -64,7 +73,7 @@ def full(decision: Decision, now: float) -> Json:
             "running": metrics.running,
             "kv_usage": metrics.kv_usage,
             "in_flight": in_flight,
-            "metrics_age_s": (d.decided_at or now) - scraped if isfinite(scraped) else None,
+            "metrics_age_s": finite((d.decided_at or now) - scraped),
         }
         for e, metrics, scraped, in_flight in zip(
             d.candidates, d.metrics, d.scraped_at, d.in_flight, strict=True
@@ -72,41 +81,15 @@ def full(decision: Decision, now: float) -> Json:
     ]
     return {
         **brief(d, now),
-        "sidelined": _dropped(d.offered, d.candidates) if d.candidates else [],
+        "timeline": _timeline(d),
+        "sidelined": _dropped(d.screening.offered, d.candidates) if d.candidates else [],
+        "excluded": _excluded(d),
         "candidates": candidates,
         "profiles": [_profile(run, d) for run in d.runs],
     }
 
 
-def _profile(run: ProfileRun, decision: Decision) -> Json:
-    filters, before = [], decision.candidates
-    for name, after in run.survivors:
-        filters.append({"name": name, "dropped": _dropped(before, after)})
-        before = after
-    scores = [
-        {
-            "address": e.address,
-            "values": {name: float(column[i]) for name, _, column in run.columns if column},
-            "total": float(run.totals[i]),
-        }
-        for i, e in sorted(enumerate(run.scored), key=lambda pair: -run.totals[pair[0]])
-    ]
-    return {
-        "name": run.name,
-        "primary": run is decision.primary,
-        "filters": filters,
-        "scorers": [{"name": n, "weight": w, "failed": c is None} for n, w, c in run.columns],
-        "scores": scores,
-        "picked": [e.address for e in run.picked],
-    }
-
-
-def _dropped(before: Endpoints, after: Endpoints) -> list[str]:
-    kept = set(after)
-    return [e.address for e in before if e not in kept]
-
-
-def _outcome(d: Decision) -> str:
+def outcome(d: Decision) -> str:
     if d.probe:
         return "probe"
     if d.refusal:
@@ -118,6 +101,75 @@ def _outcome(d: Decision) -> str:
     return "answered" if d.outcome in ("whole", "unseen") else "abandoned"
 
 
+def finite(value: float | None) -> float | None:
+    """JSON has no infinity and no NaN."""
+    return value if value is not None and isfinite(value) else None
+
+
+def _timeline(d: Decision) -> list[Json]:
+    """Each event has the seconds since the request's headers arrived."""
+    assert d.decided_at is not None
+    waited = d.waited >= 0.005
+    events = {
+        "arrived": d.arrived,
+        "held" if d.held_for else "queued": d.decided_at - d.waited if waited else None,
+        "picked" if d.endpoint else outcome(d): d.decided_at,
+        "response began": d.responded_at,
+        "first token": d.first_token_at,
+        "last seen" if d.outcome == "unseen" else "ended": d.ended_at if d.outcome else None,
+    }
+    return [
+        {"event": event, "after_s": max(0.0, at - d.arrived)}
+        for event, at in events.items()
+        if at is not None
+    ]
+
+
+def _excluded(d: Decision) -> list[Json]:
+    """The endpoints that were no candidates, grouped by the reason."""
+    names = defaultdict[str, list[str]](list)
+    for endpoint, why in d.screening.excluded().items():
+        names[why].append(endpoint.name)
+    return [{"why": why, "names": group} for why, group in names.items()]
+
+
+def _profile(run: ProfileRun, decision: Decision) -> Json:
+    filters, before = [], decision.candidates
+    for name, after in run.survivors:
+        filters.append({"name": name, "dropped": _dropped(before, after)})
+        before = after
+    scores = []
+    for rank, place in enumerate(sorted(range(len(run.scored)), key=lambda i: -run.totals[i])):
+        score: Json = {
+            "address": run.scored[place].address,
+            "values": {name: float(column[place]) for name, _, column in run.columns if column},
+            "total": float(run.totals[place]),
+        }
+        if rank < _WITH_TERMS or run.scored[place] in run.picked[:1]:
+            score["terms"] = {n: _terms(terms, place) for n, (terms, _) in run.explainers.items()}
+        scores.append(score)
+    return {
+        "name": run.name,
+        "primary": run is decision.primary,
+        "filters": filters,
+        "scorers": [{"name": n, "weight": w, "failed": c is None} for n, w, c in run.columns],
+        "scores": scores,
+        "picked": [e.address for e in run.picked],
+    }
+
+
+def _terms(terms: Terms, place: int) -> dict[str, float | None]:
+    try:
+        return {str(name): finite(float(value)) for name, value in terms(place).items()}
+    except Exception as error:
+        return {f"its terms failed: {describe_failure(error)}": None}
+
+
+def _dropped(before: Endpoints, after: Endpoints) -> list[str]:
+    kept = set(after)
+    return [e.address for e in before if e not in kept]
+
+
 def _runner_up(d: Decision) -> Endpoint | None:
     run = d.primary
     if run is None or len(run.scored) < 2:
@@ -127,50 +179,3 @@ def _runner_up(d: Decision) -> Endpoint | None:
     others = (i for i, e in enumerate(run.scored) if e is not run.picked[0])
     best = max(others, key=run.totals.__getitem__, default=None)
     return None if best is None else run.scored[best]
-
-
-def _summary(d: Decision, runner_up: Endpoint | None) -> str:
-    waited = f" after {d.waited:.2f} s in the queue" if d.waited >= 0.005 else ""
-    if d.held_for:
-        waited = f" after {d.waited:.2f} s held"
-    if d.refusal and not d.refused:
-        return "Answered by the picker itself."
-    if d.refusal:
-        return f"Refused with {d.refusal[0]}{waited}: {d.refusal[1]}."
-    if d.endpoint is None:
-        return f"The client left{waited}, before an endpoint was picked."
-    sent = "Would be sent" if d.probe else "Sent"
-    sentence = f"{sent} to {d.endpoint.address}{waited} {_why(d, runner_up)}"
-    if d.matched_tokens:
-        share = d.matched_tokens / d.prompt_tokens
-        sentence += f"; it was thought to have {share:.0%} of the prompt cached"
-    if d.served and d.served != d.destination.split(",")[0]:
-        sentence += f"; Envoy failed over to {d.served}"
-    return f"{sentence}."
-
-
-def _hold(d: Decision) -> str:
-    end = ", until its hold ended without any" if d.hold_ran_out else ""
-    return f" It waited for {d.held_for}{end}." if d.held_for else ""
-
-
-def _why(d: Decision, runner_up: Endpoint | None) -> str:
-    run = d.primary
-    if run is None:
-        return "by the profile handler's choice" if d.runs else "at random, since it had no body"
-    if run.trial:
-        return "as a trial, to see whether it works"
-    if runner_up is None:
-        narrowed = [name for name, left in run.survivors if len(left) == 1]
-        if narrowed and len(d.candidates) > 1:
-            return f"because the filter {narrowed[0]} left no other"
-        return "because it was the only candidate"
-    own, other = run.scored.index(run.picked[0]), run.scored.index(runner_up)
-    total, other_total = run.totals[own], run.totals[other]
-    if total == other_total:
-        return f"by chance: it tied with {runner_up.address} at {total:.3g}"
-    scores = f"{total:.3g} against {other_total:.3g} for {runner_up.address}"
-    if total < other_total:
-        return f"by the picker's draw, though it scored {scores}"
-    leads = {name: w * (column[own] - column[other]) for name, w, column in run.columns if column}
-    return f"because it scored {scores}, most of all on {max(leads, key=leads.__getitem__)}"

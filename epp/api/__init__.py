@@ -45,6 +45,7 @@ from .roles import (
     Source,
     Syncer,
 )
+from .scores import Scores
 from .selector import LabelSelector
 from .tls import ClientTls
 
@@ -93,6 +94,7 @@ __all__ = [
     "RewriteRule",
     "SaturationDetector",
     "Scorer",
+    "Scores",
     "Slot",
     "Source",
     "Syncer",

@@ -84,6 +84,8 @@ class Plugin:
     """Fields of a JSON body for the parser to put in `request.fields`. `a.b` is `b` inside `a`."""
     _connects_to_engines = False
     """Internal: whether `run` opens sockets to the endpoints. The simulator then skips it."""
+    _screens_out = ""
+    """Internal: what an explanation says of the endpoints that `screen` drops."""
 
     def __init__(self, name: str, params: Params, host: Host) -> None:
         self.name = name

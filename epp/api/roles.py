@@ -89,7 +89,8 @@ class Scorer(Plugin, ABC):
     def score(self, request: Request, endpoints: Endpoints) -> Sequence[float]:
         """Return one score for each endpoint, in their order. Higher is better.
 
-        Runs on what its profile's filters left. On a failure, the other scorers decide.
+        Runs on what its profile's filters left. On a failure, the other scorers decide. To have
+        explanations show the figures behind the scores, return `Scores`.
         """
 
 

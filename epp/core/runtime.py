@@ -12,6 +12,7 @@ from .pool.endpoints import Pool
 from .pool.metrics import PoolMetrics
 from .replicas.sync import Replicas
 from .scheduling.decisions import RecentDecisions
+from .scheduling.tallies import LastMinute
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Runtime:
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)
         self.decisions = RecentDecisions()
+        self.last_minute = LastMinute(self.now)
         self.throttle = LargeBodyThrottle()
         self.telemetry = Telemetry(self.now)
         scope = f"{self.namespace}/{self.pool_name}"

@@ -20,9 +20,17 @@ def effective_yaml(pipeline: Pipeline) -> str:
     return yaml.safe_dump(_effective(pipeline), sort_keys=False)  # ASCII suits any locale
 
 
-def public_yaml(pipeline: Pipeline) -> str:
+def public_yaml(pipeline: Pipeline, restart_needed: bool = False) -> str:
     """For the status page, whose readers may have no right to the file."""
-    return yaml.safe_dump(_masked(_effective(pipeline)), sort_keys=False)
+    data = _masked(_effective(pipeline))
+    text = yaml.safe_dump(data, sort_keys=False)
+    if not restart_needed:
+        return text
+    # Only discovery outlives a reload.
+    name = pipeline.discovery and pipeline.discovery.name
+    entries = [entry for entry in data["plugins"] if entry.get("name", entry["type"]) == name]
+    awaiting = yaml.safe_dump(entries, sort_keys=False) if entries else "dataLayer:\n"
+    return text.replace(awaiting, awaiting.replace("\n", "  # awaits a restart\n"), 1)
 
 
 class _Secret(str):

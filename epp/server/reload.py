@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from epp.admin.status import ReloadState
+from epp.admin.reload_state import ReloadState
 from epp.api import ConfigError, WatchedFile
 from epp.base.usage import UsageError
 from epp.config.load import DEFAULT_FILE, LoadedConfig
@@ -20,6 +21,8 @@ from . import configuration
 from .settings import Settings
 
 log = logging.getLogger(__name__)
+# It may be a secret, and the page's readers may have no right to the file.
+_QUOTED_VALUE = re.compile(r" \(got .*")
 
 
 class Reloader:
@@ -39,7 +42,8 @@ class Reloader:
         self._file = file
         self._discovery = _discovery(runner.pipeline)
         self._asked = asyncio.Event()
-        self.state = ReloadState()
+        given = settings.config_file or (settings.config_text and "--config-text")
+        self.state = ReloadState(str(given or "the built-in default"))
         counter, gauge = runner.runtime.telemetry.counter, runner.runtime.telemetry.gauge
         self._reloads = counter("config_reloads_total", "Reloads of the config.", ("result",))
         text = "0 while the config file is not the one in use."
@@ -50,7 +54,7 @@ class Reloader:
         self._restart = gauge("config_restart_needed", text)
 
     def sample(self) -> None:
-        self._ok.labels().set(not self.state.reload_failed)
+        self._ok.labels().set(not self.state.failure)
         self._loaded.labels().set(self.state.loaded_at)
         self._restart.labels().set(self.state.restart_needed)
 
@@ -78,12 +82,13 @@ class Reloader:
             pipeline = build_pipeline(loaded, self._runtime)
         except Exception as error:  # whatever it is, the next edit must get its chance
             expected = isinstance(error, ConfigError | UsageError)
-            problems = (
-                "; ".join(str(error).splitlines()[:20]) if expected else describe_failure(error)
+            problems = str(error) if expected else describe_failure(error)
+            lines = problems.splitlines()[:20]
+            log.error(
+                "the config was not reloaded, and the old one stays in use: %s", "; ".join(lines)
             )
-            log.error("the config was not reloaded, and the old one stays in use: %s", problems)
             self._reloads.labels("failure").add()
-            self.state.reload_failed = True
+            self.state.failure = "; ".join(_QUOTED_VALUE.sub("", line) for line in lines)
             return
         for warning in sorted(loaded.report.warnings):
             log.warning("%s", warning)
@@ -92,7 +97,7 @@ class Reloader:
             log.warning("the change to dataLayer.discovery or its plugin needs a restart")
         await self._install(pipeline)
         self._reloads.labels("success").add()
-        self.state.reload_failed, self.state.loaded_at = False, time.time()
+        self.state.failure, self.state.loaded_at = "", time.time()
         log.info("reloaded %s", self._settings.config_file)
 
     def _load(self, text: str) -> LoadedConfig:

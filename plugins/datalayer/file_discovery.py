@@ -49,11 +49,11 @@ class FileDiscovery(Discovery):
         except ConfigError:
             self.host.log.error("keeping the endpoints in use: %s", problems)
             self._problem = (
-                "The endpoints file did not load, so the old list is in use. The log says why."
+                f"The endpoints file did not load, so the old list is in use: {problems}"
             )
             return None
         self.host.log.error("leaving out bad entries: %s", problems)
-        self._problem = "Bad entries of the endpoints file are left out. The log says which."
+        self._problem = f"Bad entries of the endpoints file are left out: {problems}"
         return usable
 
     def _state(self, file: EndpointsFile) -> PoolState:

@@ -34,6 +34,7 @@ class StoredResponseAffinity(Plugin):
     """Send what names a stored response to the server that made it. In every config."""
 
     params: StoredParams
+    _screens_out = "not holding the stored response that the request names"
 
     def setup(self) -> None:
         self.body_fields = (*_NAMING_FIELDS, "store") if self.params.enabled else ()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 from urllib.parse import quote
 
@@ -64,9 +65,11 @@ async def test_explain_prints_a_table_and_a_sentence_and_no_control_character(st
     assert r"m\x1b[2J\n\x9b\u202e" in shown
     assert shown.isascii()
     *_, first, second, _, sentence = shown.splitlines()
+    assert re.search(r"\nTimeline  picked \S+ ms, response began \S+ ms, .*ended \S+ ms\n", shown)
+    assert f"\nOutcome   answered, status 200, on {idle}\n" in shown
     assert (first.split()[:2], first.split()[-1]) == (["*", idle], "1.000")
     assert second.split()[:3] == [busy, "0", "3"]
-    assert sentence.startswith(f"Sent to {idle} because it scored 1 against 0 for {busy}")
+    assert sentence.startswith(f"Sent to {idle} rather than {busy}. It scored 1 against 0")
     whole = await explain(stack.picker.metrics_port, "--json", "..")
     assert json.loads(whole.stdout)["runner_up"] == busy
 
@@ -103,7 +106,7 @@ async def test_the_state_has_hit_rates_and_history_from_before_it_was_asked_for(
 
     async def charted():
         state = (await stack.picker.get("/debug/state")).json()
-        return any(p["requests"] and p["median"] for p in state["history"]) and state
+        return any(p["requests"] for p in state["history"]) and state
 
     busy, idle = (await until(charted))["endpoints"]
     assert (busy["waiting"], busy["picks"], busy["reported_hits"]) == (3, 0, None)
@@ -124,4 +127,5 @@ async def test_explain_names_the_endpoints_that_were_not_candidates(stack):
         await session.put(drain)
         await stack.send(headers={"x-request-id": "fewer"})
         await session.delete(drain)
-    assert f"Not candidates: {busy}\n" in (await explain(port, "fewer")).stdout
+    shown = (await explain(port, "fewer")).stdout
+    assert f"Excluded  {busy}: draining: epp drain asked for it\n" in shown

@@ -7,13 +7,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from pydantic import SecretStr
 
-from epp.api import Params, Plugin, PoolState, Request
+from epp.api import Params, Plugin, PoolState, Rejected, Request
+from tests.support.flights import Rig
 from tests.support.internals import (
     History,
     ReloadState,
     Runtime,
     Status,
     application,
+    decisions,
     effective_yaml,
     public_yaml,
 )
@@ -121,6 +123,7 @@ def test_a_point_of_history_covers_only_its_own_interval():
     runtime.telemetry.requests.refused(Request(), 500)
     for seconds in [0.15] * 9 + [0.5]:
         runtime.telemetry.requests.first_token(labels, seconds, True)
+    runtime.telemetry.requests.first_token(labels, 30, False)  # a whole answer
     for clock[0] in (2, 4):
         history.sample()
     busy, quiet = history.points
@@ -128,3 +131,85 @@ def test_a_point_of_history_covers_only_its_own_interval():
         {"at": 2, "requests": 5, "errors": 0.5, "median": 0.1 + 0.1 * 5 / 9, "p95": 0.5}
     )
     assert quiet == {"at": 4, "requests": 0, "errors": 0, "median": None, "p95": None}
+    assert history.first_tokens_of_last_minute()["p95"] == pytest.approx(0.5)
+    for clock[0] in range(6, 64, 2):
+        history.sample()
+    assert history.first_tokens_of_last_minute()["p95"] is None
+
+
+async def answered(rig, to, status=200, served=None):
+    flight = await rig.send(to=to)
+    flight.respond({":status": str(status)}, served or to.address, observed=False)
+    flight.finish(complete=True)
+
+
+async def test_rates_and_banners_cover_the_last_minute_however_many_requests_it_had(monkeypatch):
+    monkeypatch.setattr(decisions, "MAX_DECISIONS", 2)
+    rig = Rig()
+    status, (a, b) = Status(rig.runner, public_yaml, ReloadState()), rig.endpoints
+    for _ in range(3):
+        await answered(rig, a, 503)
+    rig.runtime.now.time += 40
+    await answered(rig, a, served=b.address)
+    with pytest.raises(Rejected):
+        await rig.send(to=endpoint("elsewhere"))
+
+    state = await status.state("")
+    rows = [(e["picks"], e["ended"], e["errors"], e["passed_over"]) for e in state["endpoints"]]
+    assert rows == [(4, 3, 3, 1), (0, 1, 0, 0)]
+    text = "4 of 5 requests failed or were refused in the last minute: 503 (4)."
+    assert state["banners"] == [{"tone": "bad", "text": text}]
+
+    rig.runtime.now.time += 25
+    assert (await status.state(""))["overall"].items() >= {"ended": 2, "errors": 1}.items()
+    rig.runtime.now.time += 40
+    assert (await status.state(""))["banners"] == []
+
+
+async def test_banners_tell_of_endpoints_that_are_down_and_clients_that_give_up():
+    rig = Rig()
+    status, (a, b) = Status(rig.runner, public_yaml, ReloadState()), rig.endpoints
+
+    async def last_banner():
+        return tuple((await status.state(""))["banners"][-1].values())
+
+    flight = await rig.send()
+    flight.ending.reported = "left waiting"
+    flight.finish()
+    assert (await last_banner())[1].startswith("1 of 1 clients left before any output")
+    rig.runtime.pool.health.report("test", a, "unreachable")
+    assert await last_banner() == ("warn", "1 of 2 endpoints is down: a.")
+    rig.runtime.pool.health.drain([b])
+    assert await last_banner() == ("bad", "No endpoint is ready: each is draining or unreachable.")
+    rig.set_pool([])
+    assert (await last_banner())[1].startswith("The pool has no endpoint")
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("1", ["1"]),
+        ("vllm-1", ["1"]),
+        ("vllm", ["11", "10", "1"]),
+        ("server:VLLM-10", ["11", "10"]),
+        ("acme", ["10", "1"]),
+        ("acme failed", ["10"]),
+        ("tenant:failed", []),
+        ("status:500", ["10"]),
+        ("id:0", []),
+    ],
+)
+async def test_decisions_are_found(query, found):
+    one, ten = pool = [endpoint("vllm-1"), endpoint("vllm-10")]
+    rig = Rig(endpoints=pool)
+    for name, to, tenant, code in [
+        (1, one, "acme", 200),
+        (10, ten, "acme", 500),
+        (11, ten, "", 200),
+    ]:
+        flight = await rig.send(to=to, headers={"x-llm-d-inference-fairness-id": tenant})
+        flight.decision.id = str(name)
+        flight.respond({":status": str(code)}, "", observed=False)
+        flight.finish(complete=True)
+    state = await Status(rig.runner, public_yaml, ReloadState()).state(query)
+    assert [d["id"] for d in state["decisions"]] == found

@@ -20,7 +20,7 @@ async def test_the_demo_shows_cache_hits_and_its_curl_line_works():
         assert json.loads(reply)["choices"][0]["message"]["content"]
         explain = (await demo.says(r".* explain hello\n"))[0]
         why = await asyncio.to_thread(subprocess.check_output, explain, shell=True, timeout=60)
-        assert b"Sent to 127.0.0.1:" in why
+        assert b"Sent to " in why
         assert await asyncio.to_thread(run_command, "probe", []) == 0
         await demo.says(r"status page is at http://127.0.0.1:\d+/debug/")
 

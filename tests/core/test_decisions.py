@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from epp.api import Reading, Rejected
+from epp.api import Plugin, Reading, Rejected, Request, Scorer, Scores
 from tests.support.flights import Rig
-from tests.support.internals import decisions, full
+from tests.support.internals import Flight, decisions, full
 from tests.support.plugins import endpoint, entry
 
 
@@ -31,13 +31,89 @@ async def test_a_decision_shows_what_was_known_then_and_no_secret():
     (profile,) = shown["profiles"]
     assert profile["filters"] == [{"name": "low-queue-filter", "dropped": [c]}]
     assert profile["scores"][0]["values"] == {"queue-scorer": 1, "prefix-cache-scorer": 0}
-    assert shown["summary"].endswith(f"1 against 0 for {b}, most of all on queue-scorer.")
+    scored = "It scored 1 against 0, most of all on queue-scorer."
+    assert shown["summary"] == f"Sent to a rather than b. {scored}"
     assert "secret" not in json.dumps(shown, allow_nan=False)
 
     flight.respond({":status": "502"}, b, observed=False)
     flight.finish()
     assert (latest(rig)["outcome"], latest(rig)["status"]) == ("failed", 502)
-    assert latest(rig)["summary"].endswith(f"failed over to {b}.")
+    assert latest(rig)["summary"].endswith("a in vain, and failed over to b. The answer was 502.")
+    assert (latest(rig)["server"], latest(rig)["passed_over"]) == ("b", ["a"])
+
+
+@pytest.mark.parametrize(("kind", "first_token"), [("text/event-stream", 0.5), ("text/json", None)])
+async def test_the_timeline_has_a_first_token_only_for_a_stream(kind, first_token):
+    rig = Rig()
+    clock = rig.runtime.now
+    clock.time = 0.0
+    flight = await rig.send(headers={"x-llm-d-inference-fairness-id": "acme"})
+    clock.time = 0.25
+    flight.respond({":status": "200", "content-type": kind}, "", observed=True)
+    clock.time = 0.5
+    flight.chunk(b"data")
+    clock.time = 2.0
+    flight.finish(complete=True)
+    shown = latest(rig)
+    times = {event["event"]: event["after_s"] for event in shown["timeline"]}
+    assert times.pop("first token", None) == shown["first_token_s"] == first_token
+    assert times == {"arrived": 0, "picked": 0, "response began": 0.25, "ended": 2}
+    assert shown["tenant"] == "acme"
+
+
+class NotD(Plugin):
+    """Screens out the endpoint d."""
+
+    def screen(self, request, endpoints):
+        return [e for e in endpoints if e.name != "d"]
+
+
+async def test_each_excluded_endpoint_has_the_reason_of_that_moment():
+    a, b, c, d = pool = [endpoint(name) for name in "abcd"]
+    rig = Rig(entry(f"{__name__}:NotD", name="not-d"), endpoints=pool)
+    health = rig.runtime.pool.health
+    health.report("test", c, "failing", "it answers 500")
+    flight = Flight(rig.runner, Request({}, b'{"model":"m"}', path="/v1/completions"))
+    flight.subset = [e.address for e in (a, c, d)]
+    await flight.route()
+    health.report("test", c, "ready")
+    health.drain([b])
+    assert latest(rig)["excluded"] == [
+        {"why": "not in the proxy's subset hint", "names": ["b"]},
+        {"why": "failing: it answers 500", "names": ["c"]},
+        {"why": "screened out by not-d", "names": ["d"]},
+    ]
+    with pytest.raises(Rejected):
+        await rig.send(to=b)
+    assert {"why": "draining: epp drain asked for it", "names": ["b"]} in latest(rig)["excluded"]
+
+
+class Explained(Scorer):
+    """Prefers the first endpoint, and counts how often it is asked why."""
+
+    asked = 0
+
+    def score(self, request, endpoints):
+        divisor = int(request.headers["divisor"])
+
+        def terms(place):
+            self.asked += 1
+            return {"distance, km": place / divisor}
+
+        return Scores([1, 0], terms, lambda pick, other: f"It is {other / divisor:g} km nearer.")
+
+
+async def test_a_scorer_explains_itself_only_when_asked_and_its_faults_are_contained():
+    rig = Rig(entry(f"{__name__}:Explained", name="near"))
+    await rig.send(headers={"divisor": "2"})
+    assert rig.runner.pipeline.plugins["near"].asked == 0
+    terms = [score["terms"]["near"] for score in latest(rig)["profiles"][0]["scores"]]
+    assert terms == [{"distance, km": 0}, {"distance, km": 0.5}]
+    assert latest(rig)["summary"] == "Sent to a rather than b. It is 0.5 km nearer."
+
+    await rig.send(headers={"divisor": "0"})
+    assert "failed to give its reason: ZeroDivisionError" in latest(rig)["summary"]
+    assert "its terms failed: ZeroDivisionError" in json.dumps(latest(rig)["profiles"])
 
 
 async def test_a_refusal_is_recorded_once():
@@ -50,7 +126,7 @@ async def test_a_refusal_is_recorded_once():
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "kept"), [("MAX_DECISIONS", 3, 3), ("MAX_CELLS", 25, 2)]
+    ("limit", "value", "kept"), [("MAX_DECISIONS", 3, 3), ("MAX_CELLS", 45, 2)]
 )
 async def test_the_ring_is_bounded(monkeypatch, limit, value, kept):
     monkeypatch.setattr(decisions, limit, value)

@@ -142,7 +142,7 @@ async def test_discovery_alone_gets_the_default_policy_and_outlives_an_error_pag
     assert len(await stack.spread(8, chat("the same words " * 500))) == 1
 
     async def problem():
-        return "".join((await status(stack))["notices"])
+        return "".join(banner["text"] for banner in (await status(stack))["banners"])
 
     replace_file(stack.directory / "endpoints.json", '{"error":"forbidden"}')
     assert "the old list is in use" in await until(problem)

@@ -44,7 +44,7 @@ async def test_held_requests_go_by_priority_then_deadline_and_say_why():
     assert gate.order == ["first", "not held", "important", "hurried", "patient"]
     assert "held" not in explained(gate, "first")
     assert "after 7.00 s held" in explained(gate, "important")
-    assert explained(gate, "important").endswith("It waited for an idle server.")
+    assert "It waited for an idle server." in explained(gate, "important")
 
 
 @virtual
@@ -68,7 +68,7 @@ async def test_a_hold_ends_in_time_and_neither_expires_nor_fills_the_queue(gates
     assert gate.order == [0, "not held"]
     await asyncio.sleep(1.1)
     assert (gate.order[2:], gate.refused) == ([1, 2], {})
-    assert explained(gate, 1).endswith("until its hold ended without any.")
+    assert "until its hold ended without any." in explained(gate, 1)
 
 
 @virtual

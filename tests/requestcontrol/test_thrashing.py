@@ -46,7 +46,7 @@ class Sessions(Rig):
 
     async def notice(self):
         state = await Status(self.runner, public_yaml, ReloadState()).state("")
-        return "".join(state["notices"])
+        return "".join(banner["text"] for banner in state["banners"] if "thrash" in banner["text"])
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -5,7 +5,8 @@ from epp.admin.exposition import Exposition
 from epp.admin.history import History
 from epp.admin.loop_lag import LoopLagMonitor
 from epp.admin.old_names import OLD_NAMES
-from epp.admin.status import ReloadState, Status
+from epp.admin.reload_state import ReloadState
+from epp.admin.status import Status
 from epp.admin.web import application
 from epp.api.endpoint import Access, Health, Metrics
 from epp.api.instruments import Series

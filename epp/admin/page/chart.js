@@ -15,7 +15,7 @@ function roundUp(value) {
   return [1, 2, 3, 5, 10].find((step) => step * unit >= value) * unit;
 }
 
-/** Each line is a field of the points, a name and a colour. The first gives the large figure. */
+/** Each line is a field of the points, a name and a colour. Later lines are drawn on top. */
 export function chart(title, points, lines, format) {
   const end = points.at(-1)?.at ?? 0;
   const span = Math.max(SHORTEST_SPAN, end - (points[0]?.at ?? 0));
@@ -24,7 +24,7 @@ export function chart(title, points, lines, format) {
   svg.setAttribute("viewBox", "0 0 100 100");
   svg.setAttribute("preserveAspectRatio", "none");
   svg.append(path("M0 0H100M0 50H100M0 100H100", "grid"));
-  for (const [field, , colour] of [...lines].reverse()) {
+  for (const [field, , colour] of lines) {
     let line = "";
     let dots = "";
     const known = (i) => (points[i]?.[field] ?? null) !== null;
@@ -36,12 +36,9 @@ export function chart(title, points, lines, format) {
     });
     svg.append(coloured(path(line, field), colour), coloured(path(dots, "dots"), colour));
   }
-  const [[main]] = lines;
-  const latest = points.slice(-15).findLast((point) => point[main] !== null);
   const legend = el("span", ...lines.map(([, name, colour]) => key(name, colour)));
   return [
     el("div.head", el("h2", title), legend),
-    el("div.big", format(latest?.[main] ?? null)),
     el(
       "div.plot",
       el("div.axis.y", el("span", format(top)), el("span", "0")),

@@ -11,9 +11,10 @@ export function el(kind, ...children) {
   return node;
 }
 
-/** Leaves equal text alone, so that a selection in it survives. */
-export function setText(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
+/** A node's key is how a refresh knows it again among its siblings. */
+export function keyed(node, key) {
+  node.dataset.key = key;
+  return node;
 }
 
 export function coloured(node, colour) {
@@ -22,6 +23,7 @@ export function coloured(node, colour) {
 }
 
 export const key = (name, colour) => coloured(el("span.key.muted", name), colour);
+export const badge = (tone, text) => el(`span.badge.${tone}`, text);
 export const row = (cells, tag = "td") => el("tr", ...cells.map((cell) => el(tag, cell)));
 
 /** Each part has a share of the width, a colour, and perhaps a title. */
@@ -35,8 +37,16 @@ export function bar(...parts) {
   return el("div.bar", ...pieces);
 }
 
-export const number = (n) => (n === null ? "–" : String(+n.toFixed(n < 10 ? 2 : 0)));
-export const percent = (n) => (n === null ? "–" : `${Math.round(n * 100)}%`);
+export function number(n) {
+  if (n === null) return "–";
+  return n.toLocaleString("en", { maximumFractionDigits: Math.abs(n) < 10 ? 2 : 0 });
+}
+
+export function percent(n) {
+  if (n === null) return "–";
+  return n > 0 && n < 0.005 ? "<1%" : `${Math.round(n * 100)}%`;
+}
+
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 
 export function seconds(n) {

@@ -1,33 +1,41 @@
-import { bar, byId, el, number, percent, row, seconds, setText } from "./dom.js";
+// The table of endpoints. Until the reader sorts it, those in trouble come first.
+import { badge, bar, byId, el, keyed, number, percent, row, seconds } from "./dom.js";
+import { refill } from "./refill.js";
 
 const { compare } = new Intl.Collator("en", { numeric: true });
+const MANY_ERRORS = 0.05;
 let state = null;
-let order = { field: "name", sign: 1 };
+let order = { field: "trouble", sign: -1 };
 
 function condition(e) {
-  if (e.state !== "ready") {
-    const bad = e.state === "failing" || e.state === "unreachable";
-    const words = `${e.state} for ${seconds(e.state_age_s)}: ${e.cause}`;
-    return { trouble: bad ? 5 : 4, tone: bad ? "bad" : "warn", words };
+  const failures = e.errors + e.passed_over;
+  const tries = e.ended + e.passed_over;
+  const is = (trouble, tone, words, cause = "") => ({ failures, tries, trouble, tone, words, cause });
+  const lasting = `${e.state} for ${seconds(e.state_age_s)}`;
+  if (e.state === "failing" || e.state === "unreachable") return is(6, "bad", lasting, e.cause);
+  if (failures && failures >= MANY_ERRORS * tries) {
+    const cause = `${percent(failures / tries)} of its requests failed in the last minute`;
+    return is(5, "warn", `${e.state}, with errors`, cause);
   }
-  if (e.metrics_age_s === null) return { trouble: 3, tone: "warn", words: "no metrics" };
-  if (e.stale) return { trouble: 2, tone: "warn", words: "stale" };
-  if (e.missing.length) return { trouble: 1, tone: "warn", words: `lacks ${e.missing.join(", ")}` };
-  return { trouble: 0, tone: "good", words: "ready" };
+  if (e.state !== "ready") return is(4, "warn", lasting, e.cause);
+  if (e.metrics_age_s === null) return is(3, "warn", "no metrics");
+  if (e.stale) return is(2, "warn", "stale", `its metrics are ${seconds(e.metrics_age_s)} old`);
+  if (e.missing.length) return is(1, "warn", "lacks metrics", e.missing.join(", "));
+  return is(0, "good", "ready");
 }
 
 function meter(share, colour) {
   return share === null ? "–" : el("div.meter", bar({ share, colour }), percent(share));
 }
 
-function name(_, e) {
-  const details = [e.name !== e.address && e.address, e.base_model].filter(Boolean);
-  return el("span", e.name, el("span.muted", details.map((each) => ` ${each}`).join("")));
-}
+const withNote = (first, note) => el("div", first, el("div.muted", note));
+const errors = (n, e) => el(n ? "span.bad" : "span", n ? `${number(n)} of ${number(e.tries)}` : "0");
 
 const COLUMNS = [
-  ["name", "Endpoint", name],
-  ["trouble", "State", (_, e) => el(`span.badge.${e.tone}`, e.words)],
+  ["name", "Endpoint", (name, e) => withNote(name, name === e.address ? "" : e.address)],
+  ["trouble", "State", (_, e) => withNote(badge(e.tone, e.words), e.cause)],
+  ["model", "Model", (model) => model || "–"],
+  ["failures", "Errors", errors],
   ["picks", "Share of picks", (n) => meter(n / (state.overall.picks || 1), "c0")],
   ["in_flight", "In flight", number],
   ["running", "Running", number],
@@ -37,39 +45,46 @@ const COLUMNS = [
   ["reported_hits", "Hits reported", percent],
   ["metrics_age_s", "Metrics age", seconds],
 ];
+const TEXTS = ["name", "model"];
+
+function inOrder(a, b) {
+  const { field, sign } = order;
+  const text = TEXTS.includes(field);
+  const difference = text ? compare(a[field], b[field]) : (a[field] ?? -1) - (b[field] ?? -1);
+  return sign * difference || compare(a.name, b.name);
+}
+
+function line(e) {
+  const cells = row(COLUMNS.map(([field, , format]) => format(e[field], e)));
+  for (const cell of [...cells.children].slice(0, 3)) cell.className = "words";
+  return keyed(cells, `${e.name} ${e.address}`);
+}
 
 export function showEndpoints(latest = state) {
   state = latest;
   if (!state) return;
   const wanted = byId("endpoint-filter").value.trim().toLowerCase();
-  const all = state.endpoints.map((e) => ({ ...e, ...condition(e) }));
-  const shown = all.filter((e) => `${e.name} ${e.address} ${e.base_model ?? ""} ${e.words}`.toLowerCase().includes(wanted));
-  const { field, sign } = order;
-  shown.sort(
-    (a, b) =>
-      sign * (field === "name" ? 0 : (a[field] ?? -1) - (b[field] ?? -1)) ||
-      (field === "name" ? sign : 1) * compare(a.name, b.name),
-  );
-  const table = byId("endpoints");
-  table.tBodies[0].replaceChildren(
-    ...shown.map((e) => row(COLUMNS.map(([f, , format]) => format(e[f], e)))),
-  );
-  COLUMNS.forEach(([f], i) => {
-    const direction = sign > 0 ? "ascending" : "descending";
-    table.tHead.rows[0].cells[i].ariaSort = f === field ? direction : null;
+  const model = (e) => e.base_model ?? e.models?.[0] ?? "";
+  const all = state.endpoints.map((e) => ({ ...e, model: model(e), ...condition(e) }));
+  const text = (e) => [e.name, e.address, e.model, e.words, e.cause].join(" ").toLowerCase();
+  const shown = all.filter((e) => text(e).includes(wanted)).sort(inOrder);
+  refill("endpoint-rows", ...shown.map(line));
+  COLUMNS.forEach(([field], i) => {
+    const direction = order.sign > 0 ? "ascending" : "descending";
+    byId("endpoints").tHead.rows[0].cells[i].ariaSort = field === order.field ? direction : null;
   });
   const notes = [
-    `${all.filter((e) => !e.trouble).length} of ${all.length} ready`,
+    `${all.filter((e) => e.state === "ready").length} of ${all.length} ready`,
     wanted && `${shown.length} shown`,
-    `picks and hits are over the last ${state.kept} decisions`,
+    "errors, picks and hits are of the last minute",
   ];
-  setText("endpoint-note", all.length ? notes.filter(Boolean).join(" · ") : "The pool is empty.");
+  refill("endpoint-note", all.length ? notes.filter(Boolean).join(" · ") : "The pool is empty.");
 }
 
 for (const [field, title] of COLUMNS) {
   const button = el("button", title);
   button.onclick = () => {
-    const first = field === "name" ? 1 : -1;
+    const first = TEXTS.includes(field) ? 1 : -1;
     order = { field, sign: order.field === field ? -order.sign : first };
     showEndpoints();
   };

@@ -1,7 +1,7 @@
 """One state for each endpoint, drawn from what every witness says of it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import get_args
 
 from epp.api import Endpoint, Endpoints
@@ -25,6 +25,8 @@ class HealthBoard:
         """Those that have been failing or unreachable, and not ready since."""
         self.ejections = 0
         self.on_trial: set[Endpoint] = set()
+        self.sidelined: Mapping[Endpoint, Health] = {}
+        """Those that are not serving. It is replaced, never changed, so decisions can keep it."""
         self.marks = DrainMarks()
         self.on_drain_change: Callable[[], None] = lambda: None
         """Called when an endpoint of the pool starts or stops draining."""
@@ -32,17 +34,17 @@ class HealthBoard:
         """Called when an endpoint has a new state."""
         self._now = now
         self._reports: dict[Endpoint, dict[str, tuple[State, str]]] = {}
-        self._sidelined: set[Endpoint] = set()
         self._draining: list[Endpoint] = []
 
     def pool_changed(self, added: Endpoints, removed: Endpoints) -> None:
         for endpoint in removed:
             del self._reports[endpoint]
-            for listed in (self.ejected, self.on_trial, self._sidelined):
-                listed.discard(endpoint)
+            self.ejected.discard(endpoint)
+            self.on_trial.discard(endpoint)
             if endpoint.in_flight:
                 endpoint.health = Health("draining", "it has left the pool", self._now())
                 self._draining.append(endpoint)
+        self.sidelined = {e: health for e, health in self.sidelined.items() if e in self._reports}
         for endpoint in added:
             self._reports[endpoint] = {}
             endpoint.health = Health(since=self._now())
@@ -66,7 +68,7 @@ class HealthBoard:
     def warning_if_last(self, draining: Endpoint) -> str:
         """What to tell the operator if no other endpoint can do its work. Otherwise empty."""
         role, model = draining.labels.get(ROLE_LABEL), draining.base_model
-        serving = self._reports.keys() - self._sidelined
+        serving = self._reports.keys() - self.sidelined.keys()
         models = {e.base_model for e in serving if e.labels.get(ROLE_LABEL) == role}
         if model in models or (models and not model):
             return ""
@@ -106,13 +108,13 @@ class HealthBoard:
         state, cause = max(reports, key=lambda r: STATES.index(r[0]), default=("ready", ""))
         changed = state != before.state
         endpoint.health = Health(state, cause, self._now() if changed else before.since)
+        self._update_sidelined(endpoint)
         if not changed:
             return
         ejecting = state in _EJECTED and endpoint not in self.ejected
         self.ejections += ejecting
         _list(self.ejected, endpoint, ejecting or (endpoint in self.ejected and state != "ready"))
         _list(self.on_trial, endpoint, state == "on trial")
-        _list(self._sidelined, endpoint, state not in _SERVING)
         level = logging.WARNING if ejecting else logging.INFO
         log.log(level, "%s is %s%s", endpoint.address, state, cause and f": {cause}")
         if state == "draining" and (warning := self.warning_if_last(endpoint)):
@@ -121,15 +123,22 @@ class HealthBoard:
             self.on_drain_change()
         self.on_change(endpoint)
 
+    def _update_sidelined(self, endpoint: Endpoint) -> None:
+        sidelined = dict(self.sidelined)
+        sidelined[endpoint] = endpoint.health
+        if endpoint.health.state in _SERVING:
+            del sidelined[endpoint]
+        self.sidelined = sidelined
+
     def usable(self, endpoints: Endpoints) -> Endpoints:
         """Those that serve. A stage that has none keeps those that might."""
-        if not self._sidelined:
+        if not self.sidelined:
             return endpoints
-        staffed = {e.labels.get(ROLE_LABEL) for e in endpoints if e not in self._sidelined}
+        staffed = {e.labels.get(ROLE_LABEL) for e in endpoints if e not in self.sidelined}
         return [
             e
             for e in endpoints
-            if e not in self._sidelined
+            if e not in self.sidelined
             or (e.labels.get(ROLE_LABEL) not in staffed and e.health.state in _LAST_RESORT)
         ]
 

@@ -8,13 +8,13 @@ from epp.api.endpoint import ROLE_LABEL
 
 from ..pool.endpoints import Pool, within
 from ..scheduling.pipeline import Pipeline
+from ..scheduling.screening import Screening
 
 
 class Candidates(NamedTuple):
     """The endpoints that may serve one request. Shedding, admitters and profiles see only these."""
 
-    offered: Endpoints
-    """Before health and screening: the pool, or the part of it in the subset hint."""
+    screening: Screening
     endpoints: Endpoints
     why_none: str
 
@@ -30,22 +30,25 @@ def find_candidates(
 ) -> Candidates:
     """Raises `Rejected` if a `screen` hook does."""
     pool.impute_missing_metrics()
-    if not pool.endpoints:
-        return Candidates((), (), "the pool has no ready endpoint")
     offered = pool.endpoints if subset is None else within(pool.endpoints, subset)
+    usable = pool.health.usable(offered)
+    record = Screening(pool.endpoints, pool.health.sidelined, offered, usable)
+    if not pool.endpoints:
+        return Candidates(record, (), "the pool has no ready endpoint")
     if not offered:
-        return Candidates((), (), "no endpoint is in the proxy's subset hint")
-    if not (usable := pool.health.usable(offered)):
+        return Candidates(record, (), "no endpoint is in the proxy's subset hint")
+    if not usable:
         states = " or ".join(sorted({e.health.state for e in offered}))
-        return Candidates(offered, (), f"every endpoint is {states}")
-    kept = pipeline.screen(request, usable)
+        return Candidates(record, (), f"every endpoint is {states}")
+    kept = pipeline.screen(request, usable, record)
     # The healthy ones may all be of no use to this request, as when they serve another model.
     if last_resort := pool.health.ejected_for(kept, offered):
-        kept = pipeline.screen(request, [*kept, *last_resort])
+        kept = pipeline.screen(request, [*kept, *last_resort], record)
     # A trial must be a request that its peers could have had, or a client could get it ejected.
     if (trial := request.trial) and _has_peer(trial, usable) and not _has_peer(trial, kept):
         request.trial = None
-    return Candidates(offered, kept, "every endpoint that could serve this request is sidelined")
+    record.kept = kept
+    return Candidates(record, kept, "every endpoint that could serve this request is sidelined")
 
 
 def _has_peer(endpoint: Endpoint, among: Endpoints) -> bool:

@@ -33,7 +33,7 @@ class Decider:
 
     def candidates(self) -> Candidates:
         found = find_candidates(self.request, self.subset, self.runtime.pool, self.pipeline)
-        self.decision.offered = found.offered
+        self.decision.screening = found.screening
         return found
 
     def shed_if_saturated(self, candidates: Endpoints) -> None:

@@ -133,6 +133,8 @@ class Flight:
             match = self.pipeline.prefix_match.get(self.request)
             self.decision.settle(self.request, match, self._runtime.now())
             self._runtime.decisions.add(self.decision)
+            if not self.decision.probe:
+                self._runtime.last_minute.decided(self.decision)
 
     def respond(self, sent: dict[str, str], served: str, observed: bool) -> None:
         """The response's headers arrived."""
@@ -148,7 +150,7 @@ class Flight:
         )
         response.streaming = "text/event-stream" in sent.get("content-type", "").lower()
         response.streaming |= self.request.stream and is_grpc(sent)
-        self.decision.status, self.decision.served = response.status, response.served
+        self.decision.responded(response, self._runtime.now())
         self._accounts.responded(response)
         if response.observe and self.pipeline.hooks.opening:
             self._opening = Opening(response.streaming)
@@ -190,7 +192,8 @@ class Flight:
 
     def _first_token(self, response: Response, now: float) -> None:
         response.observed = True  # even if we had asked the proxy to keep the body to itself
-        response.first_token_at = self.decision.first_token_at = now
+        response.first_token_at = now
+        self.decision.first_token_at = now if response.streaming else None
         self._accounts.first_token(response, now)
         for step in self.pipeline.hooks.first_token:
             step.call_or_skip(self.request, response)
@@ -211,6 +214,7 @@ class Flight:
                 self.parser.read_usage.call_or_skip(document, response.usage)
         now = self.decision.ended_at = self._runtime.now()
         self.decision.usage = response.usage if response.observed else None
+        self._runtime.last_minute.ended(self.decision)
         self._accounts.close(response, now, self.decision.failed)
         for step in self.pipeline.hooks.done:
             step.call_or_skip(self.request, response)

@@ -5,17 +5,19 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epp.api import Endpoint, Endpoints, PrefixMatch, Rejected, Request, Usage
+from epp.api import Endpoint, Endpoints, PrefixMatch, Rejected, Request, Response, Usage
 from epp.api.endpoint import Metrics
 from epp.api.instruments import MAX_LABEL_LENGTH
 from epp.api.request import Outcome
 
 from .profile import ProfileRun
+from .screening import Screening
 
 log = logging.getLogger(__name__)
 VERBOSE = 15  # the log level of --v 3
 MAX_DECISIONS = 2000
 MAX_CELLS = 1_000_000  # one endpoint's value in one column: some 20 bytes
+_CELLS_FOR_TERMS = 4  # what a scorer is taken to keep of each endpoint, to explain itself
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +32,7 @@ class Decision:
     arrived: float
     model: str = ""
     target_model: str = ""
+    tenant: str = ""
     priority: int = 0
     waited: float = 0.0
     held_for: str = ""
@@ -39,8 +42,7 @@ class Decision:
     """Only a question: nothing was sent or counted."""
 
     decided_at: float | None = None
-    offered: Endpoints = ()
-    """The pool, or the part of it in the subset hint."""
+    screening: Screening = field(default_factory=Screening)
     candidates: Endpoints = ()
     """Those that screening left. The next three are theirs, as they were."""
     metrics: Sequence[Metrics] = ()
@@ -61,9 +63,14 @@ class Decision:
     """The status, the message and the reason of what the picker answered in place of a pick."""
     status: int = 0
     served: str = ""
+    """The address that Envoy says it tried last."""
+    server: Endpoint | None = None
+    passed_over: Endpoints = ()
+    responded_at: float | None = None
     outcome: Outcome | None = None
     failed: bool = False
     first_token_at: float | None = None
+    """Only of a stream. The first bytes of any other answer come when it is finished."""
     ended_at: float | None = None
     usage: Usage | None = None
 
@@ -83,12 +90,16 @@ class Decision:
         self.decided_at = now
         self.model = request.model[:MAX_LABEL_LENGTH]
         self.target_model = request.target_model[:MAX_LABEL_LENGTH]
-        self.priority = request.priority
+        self.tenant, self.priority = request.fairness_id[:MAX_LABEL_LENGTH], request.priority
         if self.endpoint is None:
             self.ended_at = now
         if self.endpoint and match:
             self.prompt_tokens = match.total
             self.matched_tokens = min(match.total, match.matched.get(self.endpoint, 0))
+
+    def responded(self, response: Response, now: float) -> None:
+        self.status, self.served, self.responded_at = response.status, response.served, now
+        self.server, self.passed_over = response.server, response.passed_over
 
     def refuse(self, error: Rejected) -> None:
         # Not the exception, whose traceback holds the body.
@@ -100,9 +111,28 @@ class Decision:
         return self.refusal is not None and self.refusal[0] != 200
 
     @property
+    def server_name(self) -> str:
+        """Of the endpoint that answered, or of the pick until one has."""
+        if self.server:
+            return self.server.name
+        return self.served or (self.endpoint.name if self.endpoint else "")
+
+    @property
+    def error(self) -> str:
+        """What went wrong, as a status or an outcome. Empty if nothing did."""
+        if self.refusal and self.refused:
+            return str(self.refusal[0])
+        if not self.failed:
+            return ""
+        return str(self.status if self.status >= 400 else self.outcome)
+
+    @property
     def cells(self) -> int:
-        columns = sum(len(run.survivors) + len(run.columns) + 1 for run in self.runs)
-        return len(self.offered) * (columns + 4)
+        columns = sum(
+            len(run.survivors) + len(run.columns) + _CELLS_FOR_TERMS * len(run.explainers) + 1
+            for run in self.runs
+        )
+        return len(self.screening.offered) * (columns + len(self.screening.survivors) + 4)
 
 
 class RecentDecisions:

@@ -14,6 +14,7 @@ from ..pool.scraper import Sources
 from ..replicas.sync import Link
 from ..steps import BadResult, Step, start
 from .profile import Avoided, NoRoom, Profile, ProfileRun, checked_endpoints, narrowed
+from .screening import Screening
 
 BEFORE_ROUTING_TIMEOUT = 0.4
 _RETURNED = "what it returns is not used; set it on the slot from host.writes"
@@ -97,14 +98,21 @@ class Pipeline:
             if (result := step.call_or_skip(request)) and isinstance(result, Awaitable):
                 await _finish_in_time(step, result, BEFORE_ROUTING_TIMEOUT)
 
-    def screen(self, request: api.Request, endpoints: api.Endpoints) -> api.Endpoints:
+    def screen(
+        self, request: api.Request, endpoints: api.Endpoints, record: Screening
+    ) -> api.Endpoints:
         for step in self.hooks.screen:
             try:
-                endpoints = narrowed(step.call(request, endpoints), endpoints)
+                kept = narrowed(step.call(request, endpoints), endpoints)
             except api.Rejected:
                 raise
             except Exception as error:
                 step.failed(error)
+                continue
+            if kept is not endpoints:
+                why = step.plugin._screens_out or f"screened out by {step.name}"
+                record.survivors.append((why, kept))
+            endpoints = kept
         return endpoints
 
     async def produce(self, request: api.Request, endpoints: api.Endpoints) -> Set[str]:

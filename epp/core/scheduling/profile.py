@@ -8,7 +8,8 @@ from math import isnan
 from operator import add
 from typing import NamedTuple
 
-from epp.api import Endpoint, Endpoints, Filter, Rejected, Request
+from epp.api import Endpoint, Endpoints, Filter, Rejected, Request, Scores
+from epp.api.scores import Reason, Terms
 
 from ..steps import BadResult, Step
 
@@ -46,6 +47,8 @@ class ProfileRun:
     scored: Endpoints = ()
     columns: list[tuple[str, float, Sequence[float] | None]] = field(default_factory=list)
     """Each scorer's name, weight and scores; None if it failed."""
+    explainers: dict[str, tuple[Terms, Reason | None]] = field(default_factory=dict)
+    """By name, for the scorers that returned `Scores`."""
     totals: Sequence[float] = ()
     picked: Endpoints = ()
     trial: bool = False
@@ -67,7 +70,7 @@ class Profile:
 
         totals: Sequence[float] = ()
         for step, weight in self.scorers:
-            column = _score(step, request, endpoints)
+            column = _score(step, request, endpoints, record)
             record.columns.append((step.name, weight, column))
             if column is not None:
                 weighted = column if weight == 1 else [weight * score for score in column]
@@ -157,13 +160,17 @@ def narrowed(result: object, given: Endpoints) -> Endpoints:
     return kept
 
 
-def _score(step: Step, request: Request, endpoints: Endpoints) -> Sequence[float] | None:
+def _score(
+    step: Step, request: Request, endpoints: Endpoints, record: ProfileRun
+) -> Sequence[float] | None:
     try:
         column: Sequence[float] = step.call(request, endpoints)
         if isinstance(column, Mapping | Set) or not isinstance(column, Sized):
             raise BadResult(f"it must return a list of scores, not this {type(column).__name__}")
         if len(column) != len(endpoints):
             raise BadResult(f"it gave {len(column)} scores for {len(endpoints)} endpoints")
+        if isinstance(column, Scores):
+            record.explainers[step.name] = column.terms, column.reason
         if min(column) < 0 or max(column) > 1:
             # Written so that NaN passes through, to be caught below.
             column = [0.0 if s < 0 else 1.0 if s > 1 else s for s in column]

@@ -36,6 +36,7 @@ class ModelRouter(Plugin):
 
     params: ModelRouterParams
     _connects_to_engines = True
+    _screens_out = "not serving this model"
 
     def setup(self) -> None:
         self._reader = Reader(self.name, self._connection(), self.host)
