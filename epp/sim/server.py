@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -13,11 +14,13 @@ from .completions import Answer, ChatBody, TextBody, job_for
 from .engine import Engine, EngineModel, Job
 
 MODEL_NAME = "simulated"
+SLOWDOWN = 5
 _MAX_BODY_BYTES = 64 << 20
+_CONDITION_AFTER = {"break": "broken", "slow": "slow", "repair": "well"}
 
 
 class ModelServer:
-    """The HTTP side of one engine."""
+    """The HTTP side of one engine. A POST to /break, /slow or /repair sets its condition."""
 
     def __init__(self, model: EngineModel, model_name: str = MODEL_NAME) -> None:
         self.engine = Engine(model)
@@ -25,6 +28,9 @@ class ModelServer:
         self.address = ""
         self.requests = 0
         """How many the engine has accepted."""
+        self.condition = "well"
+        """When `broken` it fails every completion, though its health check and metrics answer."""
+        self._usual = model
         self._created = int(time.time())
 
     def application(self) -> web.Application:
@@ -34,7 +40,15 @@ class ModelServer:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/health", self._health)
+        for action, condition in _CONDITION_AFTER.items():
+            app.router.add_post(f"/{action}", partial(self._become, condition))
         return app
+
+    async def _become(self, condition: str, request: web.Request) -> web.Response:
+        self.condition = condition
+        speed = self._usual.speed / (SLOWDOWN if condition == "slow" else 1)
+        self.engine.model = replace(self._usual, speed=speed)
+        return web.Response(text=f"{self.address} is {condition} now\n")
 
     async def _complete(
         self, shape: type[ChatBody] | type[TextBody], request: web.Request
@@ -46,6 +60,8 @@ class ModelServer:
         if ask.model and ask.model != self.model_name:
             message = f"There is no model `{ask.model}` here, only `{self.model_name}`."
             return _error(404, "NotFoundError", message, "model")
+        if self.condition == "broken":
+            return _error(500, "InternalServerError", "This server was broken on request.", "")
 
         job = job_for(ask, self.engine.model.block_tokens)
         progress = asyncio.Semaphore(0)

@@ -11,6 +11,7 @@ import pytest
 
 from tests.cli.commands import EPP, epp, eventually, is_alive
 from tests.support.internals import run_command
+from tests.support.kv_events import free_port
 
 
 async def test_the_demo_shows_cache_hits_and_its_curl_line_works():
@@ -41,6 +42,19 @@ async def test_the_demo_shows_cache_hits_and_its_curl_line_works():
         assert cached > turns * 0.7
 
 
+async def test_a_server_that_is_broken_is_ejected_and_comes_back_once_repaired():
+    port = free_port()
+    async with epp("demo", "--servers=3", "--users=60", f"--metrics-port={port}") as demo:
+        await demo.says(rf"status page is at http://127.0.0.1:{port}/debug/")
+        for action, state in ("break", "failing"), ("repair", "ready"):
+            curl, address = (await demo.says(rf"(curl -X POST http://(\S+)/{action}.*)")).groups()
+            await asyncio.to_thread(subprocess.check_output, curl, shell=True, timeout=60)
+            await demo.says(f"Picker: {address} is {state}")
+        demo.interrupt()
+        assert await demo.status() == 0
+        assert "x HTTP 500" in demo.output.partition("Summary")[2]
+
+
 def test_on_a_terminal_it_draws_a_table_until_its_duration_is_over():
     screen, terminal = pty.openpty()
     command = [EPP, "demo", "--duration=1s", "--full-duplex"]
@@ -54,7 +68,7 @@ def test_on_a_terminal_it_draws_a_table_until_its_duration_is_over():
     os.close(screen)
     assert demo.returncode == 0, shown
     assert shown.count(b"Cache hits") > 1
-    assert re.search(rb"\d +simulated-code ", shown)
+    assert re.search(rb"\d +simulated-code +ready ", shown)
     assert b"Summary" in shown
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from epp.api import ConfigError, Endpoint, Rejected, Response
 from tests.support.flights import Rig
+from tests.support.internals import read_pod
 from tests.support.plugins import endpoint, entry, pipeline, request, warnings_of
 
 PIN, PEER = "x-llm-d-pin-host-port", "x-llm-d-peer-topology"
@@ -139,7 +140,9 @@ async def test_the_filter_keeps_those_near_enough_or_else_all(decode, level, kep
 
 async def test_one_picker_stamps_the_place_and_another_reads_it_if_told_to():
     labels = {"topology.kubernetes.io/zone": "east", "topology.kubernetes.io/rack": "a,b"}
-    pod = Endpoint("p", "127.0.0.1", 80, labels=labels, hostname="node12")
+    status = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+    document = {"metadata": {"labels": labels}, "spec": {"hostname": "node12"}, "status": status}
+    (pod,) = read_pod(document).endpoints("p", "llm", (80,))
     first = Rig("topology-extractor", "topology-stamp-handler", endpoints=[pod])
     header = stamped(await first.send())
     assert header == {PEER: "host=node12,zone=east"}

@@ -139,3 +139,20 @@ async def test_a_client_that_leaves_frees_the_engine(client, stream):
     assert await until_running(1) > 0
     asking.cancel()
     assert await until_running(0) == 0
+
+
+async def test_a_server_is_slow_or_broken_on_request_until_it_is_repaired():
+    clock, ask = asyncio.get_running_loop().time, {**CHAT, "max_tokens": 2}
+    async with (
+        running_server(EngineModel(step_seconds=0.01)) as server,
+        aiohttp.ClientSession(f"http://{server.address}") as session,
+    ):
+        await session.post("/slow")
+        began = clock()
+        assert (await session.post("/v1/chat/completions", json=ask)).status == 200
+        assert clock() - began > 0.09
+        for action, status in ("/break", 500), ("/repair", 200):
+            await session.post(action)
+            assert (await session.post("/v1/chat/completions", json=ask)).status == status
+            assert (await session.get("/health")).status == 200
+        assert server.engine.model.speed == 1

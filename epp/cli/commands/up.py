@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from epp.api import Duration
+from epp.api import Duration, Endpoints
 from epp.api.params import Port
 from epp.base.network import host_port
 from epp.base.usage import UsageError
@@ -61,7 +61,8 @@ class Gateway:
     url: str
     admin_url: str
     """The picker's metrics port."""
-    endpoints: list[str]
+    endpoints: Endpoints
+    """The pool as it was at the start. Each endpoint's state stays current."""
 
     async def until(self, stop: asyncio.Future[int], timeout: float | None = None) -> None:
         """Wait for a signal or the timeout. Raises if Envoy dies first."""
@@ -119,7 +120,7 @@ async def running_gateway(settings: UpFlags, stop: asyncio.Future[int]) -> Async
                     envoy,
                     url=f"{'https' if certificate else 'http'}://{host_port(host, envoy.port)}",
                     admin_url=f"{scheme}://{host_port(host, picker.metrics_port)}",
-                    endpoints=[endpoint.address for endpoint in picker.pool.endpoints],
+                    endpoints=picker.pool.endpoints,
                 )
                 grpc_host = settings.grpc_bind_address or _LOOPBACK
                 record = local.LocalPicker(
@@ -149,7 +150,7 @@ async def _serve(settings: UpFlags) -> None:
             f"Send requests to {gateway.url}",
             f"The status page is at {gateway.admin_url}/debug/",
             f"Metrics are at {gateway.admin_url}/metrics",
-            f"Endpoints: {', '.join(gateway.endpoints) or 'none yet'}",
+            f"Endpoints: {', '.join(e.address for e in gateway.endpoints) or 'none yet'}",
             "Ctrl-C stops.",
             sep="\n",
             file=sys.stderr if settings.logs_to_stdout else sys.stdout,
