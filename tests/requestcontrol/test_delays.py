@@ -44,7 +44,7 @@ async def test_load_that_outweighs_a_cache():
     summary = explained(rig, await rig.send(prompt + text(768)))["summary"]
     assert summary.startswith(
         "Sent to b rather than a. It was idle; "
-        "the next best had 256 of 1,024 tokens cached but had 40 requests in flight"
+        "the next best had more cached but had 40 requests in flight"
     )
 
 
@@ -62,7 +62,7 @@ async def test_the_terms_give_the_scores_and_stay_as_they_were():
             flight.chunk(b"token")
     for flight, scores in zip(flights, shown, strict=True):
         assert explained(rig, flight)["profiles"][0]["scores"] == scores
-        delays = [score["terms"]["least-delay-scorer"]["total delay, ms"] for score in scores]
+        delays = [score["terms"]["least-delay-scorer"]["weighted total, ms"] for score in scores]
         assert [min(delays) / d for d in delays] == pytest.approx([s["total"] for s in scores])
     speeds = {s["terms"]["least-delay-scorer"]["learned speed"] for each in shown for s in each}
     assert len(speeds) > 1

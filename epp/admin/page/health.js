@@ -3,14 +3,16 @@ import { chart } from "./chart.js";
 import { bar, el, keyed, number, percent, row, seconds } from "./dom.js";
 import { refill } from "./refill.js";
 
-const TRAFFIC = [["requests", "requests", "c0"], ["errors", "errors", "bad"]];
+const REQUESTS = ["requests", "requests", "c0"];
+const ERRORS = ["errors", "errors", "bad"];
 const FIRST_TOKEN = [["median", "median", "c0"], ["p95", "95th percentile", "c1"]];
 
 export function showHealth({ banners, overall, queues, history }) {
   const rate = (n) => `${number(n)}/s`;
   refill("alerts", ...banners.map(({ tone, text }) => el(`p.${tone}`, text)));
   refill("figures", errors(overall), hits(overall), firstToken(overall), queue(queues));
-  refill("traffic", ...chart("Traffic", history, TRAFFIC, rate));
+  const traffic = history.some((point) => point.errors) ? [REQUESTS, ERRORS] : [REQUESTS];
+  refill("traffic", ...chart("Traffic", history, traffic, rate));
   refill("first-token", ...chart("First token of streams", history, FIRST_TOKEN, seconds));
   showQueues(queues);
 }

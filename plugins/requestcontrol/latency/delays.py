@@ -1,8 +1,7 @@
 """The terms of the default policy's rule, and how to put one of its choices into words."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .model import prefill_work
 
@@ -11,7 +10,10 @@ OWN_WAIT = 16.0
 DISCARD = 8.0
 DISCARD_WHEN_IDLE = 8.0
 CONTEXT = 4.0
-_NEGLIGIBLE = 0.01  # of the total delay
+# An advantage is the share of the other endpoint's total that it accounts for.
+_DECISIVE = 0.01
+_WORTH_CONCEDING = 0.1
+Respect = Literal["cache", "load", "work ahead", "speed"]
 
 
 def prompt_costs(size: int, hit: int, best: int) -> tuple[float, float, float]:
@@ -49,36 +51,51 @@ class Delays:
             "cached tokens": standing.cached,
             "requests in flight": standing.requests,
             "tokens in flight": standing.context,
-            "work ahead, ms": self.ms(standing.ahead),
             "learned speed": 1 / standing.pace,
-            **{f"delay from {name}, ms": self.ms(cost) for name, cost in costs.items()},
-            "total delay, ms": self.ms(sum(costs.values())),
+            "work ahead, ms": self._ms(standing.ahead),
+            "own prefill, ms": self._ms(standing.pace * self._work(standing)),
+            **{f"weighted {name}, ms": self._ms(cost) for name, cost in costs.items()},
+            "weighted total, ms": self._ms(sum(costs.values())),
         }
 
     def reason(self, pick: int, next_best: int) -> str:
         """Names the pick's greatest advantage, and the other's if it has one."""
         own, other = self._standing(pick), self._standing(next_best)
-        edge, concession = self._advantage(own, other), self._advantage(other, own)
-        if edge is None:
+        respect = self._advantage(own, other, _DECISIVE)
+        if respect is None:
             return "It was nearly a tie: neither had a clear advantage."
-        sentence = f"It {edge(self, own)}"
-        if edge is _cache:
-            saved = self.ms(own.pace * (self._work(other) - self._work(own)))
+        sentence = f"It {self._described(own, respect)}"
+        if respect == "cache":
+            saved = self._ms(own.pace * (self._work(other) - self._work(own)))
             sentence += f", which saves about {_rounded(saved)} ms"
-        but = f"{concession(self, other)} but " if concession else ""
-        return f"{sentence}; the next best {but}{edge(self, other)}."
+        conceded = self._advantage(other, own, _WORTH_CONCEDING)
+        but = f"{_better(other, conceded)} but " if conceded else ""
+        return f"{sentence}; the next best {but}{self._described(other, respect)}."
 
-    def _advantage(self, own: Standing, other: Standing) -> "_Phrase | None":
-        """In which respect being like `own` would help `other` most, if in any."""
-        if_alike: dict[_Phrase, Standing] = {
-            _cache: other._replace(cached=own.cached),
-            _load: other._replace(requests=own.requests, context=own.context),
-            _work_ahead: other._replace(ahead=own.ahead),
-            _speed: other._replace(pace=own.pace),
+    def _advantage(self, own: Standing, other: Standing, at_least: float) -> Respect | None:
+        """In which respect being like `own` would help `other` most."""
+        totals: dict[Respect, float] = {
+            "cache": self._total(other._replace(cached=own.cached)),
+            "load": self._total(other._replace(requests=own.requests, context=own.context)),
+            "work ahead": self._total(other._replace(ahead=own.ahead)),
+            "speed": self._total(other._replace(pace=own.pace)),
         }
-        best = min(if_alike, key=lambda phrase: self._total(if_alike[phrase]))
-        helps = self._total(if_alike[best]) < (1 - _NEGLIGIBLE) * self._total(other)
-        return best if helps else None
+        best = min(totals, key=totals.__getitem__)
+        return best if totals[best] <= (1 - at_least) * self._total(other) else None
+
+    def _described(self, s: Standing, respect: Respect) -> str:
+        if respect == "cache":
+            share = f"{s.cached:,.0f} of {self.size:,} tokens" if s.cached else "none"
+            return f"had {share} cached"
+        if respect == "load":
+            requests = "1 request" if round(s.requests) == 1 else f"{s.requests:,.0f} requests"
+            return (
+                f"had {requests} in flight ({s.context:,.0f} tokens)" if s.requests else "was idle"
+            )
+        if respect == "work ahead":
+            amount = f"about {_rounded(self._ms(s.ahead))} ms of" if s.ahead else "no"
+            return f"had {amount} other prompts to prefill first"
+        return f"ran at {1 / s.pace:.0%} of the usual speed"
 
     def _standing(self, place: int) -> Standing:
         width = len(Standing._fields)
@@ -87,10 +104,10 @@ class Delays:
     def _costs(self, s: Standing) -> dict[str, float]:
         left_behind = self.most_cached - s.cached
         return {
-            "its prefill": (s.requests + OWN_PREFILL * s.pace) * self._work(s),
-            "work ahead": (s.requests + OWN_WAIT) * s.ahead,
-            "leaving a cache": DISCARD * (s.requests + DISCARD_WHEN_IDLE) * left_behind,
-            "tokens in flight": CONTEXT * s.pace**2 * s.context,
+            "prefill": (s.requests + OWN_PREFILL * s.pace) * self._work(s),
+            "wait": (s.requests + OWN_WAIT) * s.ahead,
+            "cache loss": DISCARD * (s.requests + DISCARD_WHEN_IDLE) * left_behind,
+            "context": CONTEXT * s.pace**2 * s.context,
         }
 
     def _total(self, standing: Standing) -> float:
@@ -99,34 +116,17 @@ class Delays:
     def _work(self, standing: Standing) -> float:
         return prefill_work(self.size, int(standing.cached))
 
-    def ms(self, work: float) -> float:
+    def _ms(self, work: float) -> float:
         return 1000 * self.rate * work
 
 
-_Phrase = Callable[[Delays, Standing], str]
-
-
-def _cache(delays: Delays, s: Standing) -> str:
-    return (
-        f"had {s.cached:,.0f} of {delays.size:,} tokens cached" if s.cached else "had none cached"
-    )
-
-
-def _load(_: Delays, s: Standing) -> str:
-    if not s.requests:
-        return "was idle"
-    requests = "1 request" if round(s.requests) == 1 else f"{s.requests:,.0f} requests"
-    return f"had {requests} in flight ({s.context:,.0f} tokens)"
-
-
-def _work_ahead(delays: Delays, s: Standing) -> str:
-    if not s.ahead:
-        return "had no other prompt to prefill first"
-    return f"had about {_rounded(delays.ms(s.ahead))} ms of other prompts to prefill first"
-
-
-def _speed(_: Delays, s: Standing) -> str:
-    return f"ran at {1 / s.pace:.0%} of the usual speed"
+def _better(s: Standing, respect: Respect) -> str:
+    return {
+        "cache": "had more cached",
+        "load": "had less in flight" if s.requests else "was idle",
+        "work ahead": "had less to prefill first",
+        "speed": "was faster",
+    }[respect]
 
 
 def _rounded(value: float) -> str:
