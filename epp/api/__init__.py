@@ -18,7 +18,7 @@ from .data import (
     Slot,
     Tokens,
 )
-from .endpoint import Endpoint, Endpoints, PoolState, Reading
+from .endpoint import Endpoint, Endpoints, Pod, PoolState, Reading
 from .flow import (
     FairnessPolicy,
     FlowHead,
@@ -82,6 +82,7 @@ __all__ = [
     "Parser",
     "Picker",
     "Plugin",
+    "Pod",
     "PoolState",
     "PrefixMatch",
     "Producer",

@@ -128,6 +128,14 @@ class Endpoint:
 Endpoints = Sequence[Endpoint]
 
 
+@dataclass(frozen=True, slots=True)
+class Pod:
+    """A pod that a plugin follows with `Host.watch_pods`. It need not be in the pool."""
+
+    labels: Mapping[str, str]
+    ready: bool
+
+
 @dataclass(frozen=True)
 class PoolState:
     """All that discovery knows at one moment."""

@@ -1,12 +1,12 @@
 """The base of every plugin, its optional hooks, and what the picker offers it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from logging import Logger
 from random import Random
 from typing import Any, Protocol, TypeVar
 
 from .data import Key, Slot
-from .endpoint import Endpoint, Endpoints, State
+from .endpoint import Endpoint, Endpoints, Pod, State
 from .instruments import Metric
 from .params import Params
 from .request import Rejected, Request, Response
@@ -64,6 +64,13 @@ class Host(Protocol):
         The gravest that anyone says is `endpoint.health`. `ready` says that it knows of no trouble.
         """
 
+    def watch_pods(self, selector: str) -> AsyncIterator[Sequence[Pod]]:
+        """In `run`: the pods of the pool's namespace that match, at first and after each change.
+
+        `selector` is as kubectl spells it. The picker is not ready until the first list is in.
+        Without Kubernetes, each of the pool's endpoints stands for a pod that is ready.
+        """
+
     def publish(self, endpoint: Endpoint, data: object) -> None:
         """Send plain data, under 3 KB, to this plugin's `on_peer_event` in other replicas."""
 
@@ -82,6 +89,8 @@ class Plugin:
     host: Host
     body_fields: Sequence[str] = ()
     """Fields of a JSON body for the parser to put in `request.fields`. `a.b` is `b` inside `a`."""
+    screens_last: bool = False
+    """Whether `screen` follows other plugins', as it should if it chooses among what is left."""
     _connects_to_engines = False
     """Internal: whether `run` opens sockets to the endpoints. The simulator then skips it."""
     _screens_out = ""

@@ -1,11 +1,24 @@
 """Kubernetes label selectors, as parameters."""
 
+import re
 from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from .params import Params
+
+_KEY, _VALUE = r"[\w./-]+", r"[\w.-]*"
+_COMMA_BETWEEN_TERMS = re.compile(r",(?![^()]*\))")
+# The ways to write one requirement. Each pattern gives the key, then any values.
+_TERMS = (
+    (rf"({_KEY})()", "Exists"),
+    (rf"!\s*({_KEY})()", "DoesNotExist"),
+    (rf"({_KEY})\s*==?\s*({_VALUE})", "In"),
+    (rf"({_KEY})\s*!=\s*({_VALUE})", "NotIn"),
+    (rf"({_KEY})\s+in\s*\(([\w.\s,-]+)\)", "In"),
+    (rf"({_KEY})\s+notin\s*\(([\w.\s,-]+)\)", "NotIn"),
+)
 
 
 class Requirement(Params):
@@ -38,7 +51,23 @@ class LabelSelector(Params):
     match_expressions: list[Requirement] = Field(default=[])
     """Further requirements, all of which must hold."""
 
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From kubectl's spelling, such as `app=m,tier in (a,b),!canary`. Raises ValueError."""
+        terms = _COMMA_BETWEEN_TERMS.split(text) if text.strip() else []
+        return cls.model_validate({"matchExpressions": [_requirement(t.strip()) for t in terms]})
+
     def matches(self, labels: Mapping[str, str]) -> bool:
         return self.match_labels.items() <= labels.items() and all(
             rule.holds(labels) for rule in self.match_expressions
         )
+
+
+def _requirement(term: str) -> Requirement:
+    for pattern, operator in _TERMS:
+        if found := re.fullmatch(pattern, term, re.ASCII):
+            values = [v.strip() for v in found[2].split(",")] if operator.endswith("In") else []
+            return Requirement.model_validate(
+                {"key": found[1], "operator": operator, "values": values}
+            )
+    raise ValueError(f"expected a selector such as app=m,tier in (a,b); correct {term[:80]!r}")

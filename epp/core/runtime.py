@@ -10,6 +10,7 @@ from .flow.throttle import LargeBodyThrottle
 from .metrics.telemetry import Telemetry
 from .pool.endpoints import Pool
 from .pool.metrics import PoolMetrics
+from .pool.pods import PodWatches
 from .replicas.sync import Replicas
 from .scheduling.decisions import RecentDecisions
 from .scheduling.tallies import LastMinute
@@ -32,6 +33,8 @@ class Runtime:
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)
+        self.pods = PodWatches(self.pool)
+        self.pool.listeners.append(self.pods.pool_changed)
         self.decisions = RecentDecisions()
         self.last_minute = LastMinute(self.now)
         self.throttle = LargeBodyThrottle()

@@ -30,6 +30,10 @@ PROTOCOLS = ("http", "kubernetes.io/h2c")
 PAUSE_PER_ENDPOINT, LONGEST_PAUSE = 0.0003, 1.0
 
 
+async def pause_after_change(size: int) -> None:
+    await asyncio.sleep(min(size * PAUSE_PER_ENDPOINT, LONGEST_PAUSE))
+
+
 class ClusterPool:
     """A pool in Kubernetes. `pool` is the name of an InferencePool, or what one would say."""
 
@@ -73,8 +77,7 @@ class ClusterPool:
                 )
                 yield self._state(spec) if spec else PoolState()
                 self.ready = ready  # only now has the state been taken
-                size = len(self._endpoints or ())
-                await asyncio.sleep(min(size * PAUSE_PER_ENDPOINT, LONGEST_PAUSE))
+                await pause_after_change(len(self._endpoints or ()))
                 await self._scope.changed.wait()
         finally:
             for task in self._tasks.values():

@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,13 +34,14 @@ from epp.extproc.transports.grpcio import add_unary, grpc_server
 from epp.kube.access import Authorizer
 from epp.kube.client import Api
 from epp.kube.lease import HANDOVER, Election
+from epp.kube.pods import follow_pods
 
 from . import configuration, reload, tracing
 from .access import ServerAccess
 from .certificates import metrics_certificate
 from .eds import HostPublisher
 from .effective import public_yaml
-from .pool_source import open_source
+from .pool_source import PoolSource, open_source
 from .ports import serving_grpc, serving_http
 from .proxy_port import TRANSPORTS
 from .settings import Settings
@@ -89,7 +91,7 @@ class App:
         """`file` and `text` are --config-file and its content."""
         self.settings = settings
         self.api: Api | None = None
-        """In Kubernetes mode, the client, once `_discover` has run."""
+        """In Kubernetes mode, the client, once `_open_source` has run."""
         self._stack = stack
         self._taking_requests = False
         self._leaving_at = inf
@@ -132,6 +134,7 @@ class App:
         return pipeline
 
     async def start(self, grpc_address: str) -> None:
+        source = await self._open_source()  # first: plugins may watch pods through it
         self.runner.start()
         self._stack.push_async_callback(self.runner.close)
         self.runtime.telemetry.samplers.append(self.reloader.sample)
@@ -139,7 +142,7 @@ class App:
         self._scraper.use(self.runner.pipeline.sources)
         self._checks.use(self.runner.pipeline.witnesses)
         self._stack.callback(self._checks.close)
-        await self._discover()
+        await self._discover(source)
         self._background(self._scraper.run())
         if not self.api:  # Kubernetes lists only the pods that are ready
             await self._checks.check_all_from_now_on()
@@ -169,9 +172,14 @@ class App:
         if self._publisher:
             self._publisher.changed.set()  # the handler's port may be another
 
-    async def _discover(self) -> None:
+    async def _open_source(self) -> PoolSource:
         source = await open_source(self.settings, self.runner.pipeline.discovery, self._stack)
         self.api, self._pool_ready = source.api, source.ready
+        if source.api:
+            self.runtime.pods.source = partial(follow_pods, source.api, self.runtime.namespace)
+        return source
+
+    async def _discover(self, source: PoolSource) -> None:
         follower = DiscoveryFollower(self.pool)
         following = self._background(follower.follow(source.states), watched=False)
         known = self._background(follower.known.wait())
@@ -240,7 +248,7 @@ class App:
 
     def _ready(self) -> bool:
         elected = not self._election or self._election.serving
-        return self._pool_ready() and elected and self._taking_requests
+        return self._pool_ready() and self.runtime.pods.ready and elected and self._taking_requests
 
     async def _serve_metrics(self) -> None:
         settings, authorize, context = self.settings, None, None

@@ -1,5 +1,6 @@
 """Upstream's own configs, where a copy lies beside the repository."""
 
+import asyncio
 import csv
 import re
 from pathlib import Path
@@ -51,6 +52,9 @@ async def test_it_routes_a_request(name, caplog, monkeypatch):
     monkeypatch.setattr(engines, "MAX_CALLS", 0)
     roles = ("encode", "prefill", "decode")
     pool = {role: endpoint(role, {"role": role, "llm-d.ai/role": role}) for role in roles}
+    for role, server in pool.items():
+        of_its_set = {"name": "my-set", "revision": "1", "role": role}
+        server.labels |= {f"disaggregatedset.x-k8s.io/{k}": v for k, v in of_its_set.items()}
     runtime = Runtime()
     runtime.pool.update(PoolState(list(pool.values())))
     loaded = load_config_file(CONFIGS / name)
@@ -58,6 +62,7 @@ async def test_it_routes_a_request(name, caplog, monkeypatch):
         if plugin.type == "precise-prefix-cache-producer":
             plugin.parameters["kvEventsConfig"] = {"zmqEndpoint": f"tcp://127.0.0.1:{free_port()}"}
     runner = started_runner(runtime, build_pipeline(loaded, runtime))
+    await asyncio.sleep(0)  # for the plugins' `run` to start
     headers = {"test-epp-endpoint-selection": pool["decode"].address}
     body = b'{"model": "m", "prompt": "%b"}' % (b"word " * 200)
     flight = Flight(runner, Request(headers, body, path="/v1/completions"))

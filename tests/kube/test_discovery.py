@@ -3,9 +3,13 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from itertools import product
+
+import pytest
 
 from tests.support.backend import Backend
 from tests.support.kube import NEW_GROUP, OLD_GROUP, POOL_GROUP, manifest, rule
+from tests.support.plugins import config_text, entry
 from tests.support.stack import Picker, chat
 from tests.support.waiting import until
 
@@ -226,3 +230,34 @@ async def test_a_picker_that_starts_again_leaves_envoy_its_hosts_until_it_knows_
         await asyncio.to_thread(kube.account)
         await routes_to(stack, "a", "b")
     assert await (await again.started()).serving()
+
+
+@pytest.mark.one_transport
+async def test_the_rollout_screener_counts_pods_outside_the_pool(stack, kube):
+    def pod(revision, role, ready=True):
+        labels = {"set": "s", "rev": revision, "role": role}
+        kube.pod(f"{revision}-{role}", "127.0.0.1", ready, labels)
+
+    async def shares(**revisions):
+        name = "llm_d_epp_disaggregatedset_revision_gating_share"
+        for revision, share in revisions.items():
+            await picker.reaches(name, share, revision=revision)
+
+    kube.pool([8000])
+    for revision, role in product(("old", "new"), ("prefill", "decode")):
+        pod(revision, role, ready=(revision, role) != ("new", "prefill"))
+    keys = {"revisionLabelKey": "rev", "roleLabelKey": "role"}
+    screener = entry(
+        "disaggregatedset-rollout-screener",
+        scope={"labelSelector": "set in (s)"},
+        revisionGating={"mode": "sum", "requiredRoles": ["prefill", "decode"], **keys},
+    )
+    flags = f"--config-text={config_text(screener)}", "--metrics-endpoint-auth=false"
+    env = kube.in_cluster(kube.account())
+    picker = await stack.start_picker("--pool-name=pool", *flags, env=env)
+    await until(picker.serving)
+    await shares(old=1, new=0)
+    pod("new", "prefill")
+    await shares(old=0.5, new=0.5)
+    kube.terminate_pod("old-prefill")
+    await shares(old=0, new=1)

@@ -23,6 +23,11 @@ async def exported_metrics():
         "precise-prefix-cache-producer",
         "disagg-profile-handler",
         "mm-embeddings-cache-scorer",
+        entry(
+            "disaggregatedset-rollout-screener",
+            scope={"labelSelector": "set"},
+            revisionGating={"mode": "disabled"},
+        ),
         "session-hold-policy",
         "concurrency-detector",
         "program-aware-fairness",

@@ -1,4 +1,4 @@
-"""Every earlier way to ask for prefill/decode becomes disagg-profile-handler."""
+"""The earlier ways to ask for prefill/decode, and to screen its rollouts."""
 
 from ..draft import Draft
 from .config import OldConfig, name_of
@@ -21,6 +21,14 @@ def upgrade(config: OldConfig) -> None:
         _nest(config, plugin.section("parameters"))
     for plugin in config.plugins("pd-profile-handler"):
         _from_pd(config, plugin)
+    for plugin in config.plugins("disaggregatedset-rollout-screener"):
+        _flatten_roles(config, plugin.section("parameters").read("revisionGating"))
+
+
+def _flatten_roles(config: OldConfig, gating: object) -> None:
+    if isinstance(gating, Draft) and (old := gating.take("requireRoles")):
+        values = old.value.read("values") if isinstance(old.value, Draft) else old.value
+        config.move(old._replace(value=values), gating, "requiredRoles")
 
 
 def _nest(config: OldConfig, given: Draft) -> None:

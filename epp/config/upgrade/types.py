@@ -37,7 +37,6 @@ _MISSING = {
     "multicluster-prefix-cache-scorer": "prefix-cache-scorer",
     "multicluster-queue-scorer": "queue-scorer",
     "multicluster-session-affinity-filter": "session-affinity-filter",
-    "disaggregatedset-rollout-screener": "",
     "p2p-source-producer": "",
     "vertexai-parser": "passthrough-parser, which routes by load alone",
     "sheddable-eviction-filter": "priority-holdback-policy",

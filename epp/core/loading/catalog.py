@@ -194,6 +194,7 @@ class _Host:
         self.random = catalog.runtime.random
         self.now = catalog.runtime.now
         self.fresh_since = catalog.runtime.pool.fresh_since
+        self.watch_pods = catalog.runtime.pods.watch
         self.profiles: Sequence[str] = catalog.profiles
 
     @property

@@ -36,7 +36,7 @@ class Hooks:
         self.endpoint_removed = steps("on_endpoint_removed", "EndpointRemoved")
         self.request = steps("on_request", "RequestHeader")
         self.before_routing = steps("before_routing", "BeforeRouting")
-        self.screen = steps("screen", "Screener")
+        self.screen = sorted(steps("screen", "Screener"), key=lambda s: s.plugin.screens_last)
         self.admit = steps("admit", "Admission")
         self.routed = steps("on_routed", "PreRequest")
         self.unrouted = steps("on_unrouted", "Unrouted")
