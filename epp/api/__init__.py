@@ -11,6 +11,7 @@ from .data import (
     PREFIX_MATCH,
     SESSION_ID,
     TOKENS,
+    CacheTiers,
     InFlightLoad,
     Key,
     LatencyPrediction,
@@ -46,7 +47,7 @@ from .roles import (
     Syncer,
 )
 from .scores import Scores
-from .selector import LabelSelector
+from .selector import LabelSelector, SelectorText
 from .tls import ClientTls
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "TOKENS",
     "Answered",
     "BoundedReader",
+    "CacheTiers",
     "ClientTls",
     "ConfigError",
     "Discovery",
@@ -96,6 +98,7 @@ __all__ = [
     "SaturationDetector",
     "Scorer",
     "Scores",
+    "SelectorText",
     "Slot",
     "Source",
     "Syncer",

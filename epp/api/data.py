@@ -51,13 +51,29 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheTiers:
+    """How many tokens of a request one endpoint holds in each tier, from the start with no gap."""
+
+    gpu: int = 0
+    cpu: int = 0
+    storage: int = 0
+    """Any medium that is slower than host memory."""
+    anywhere: int = 0
+    """In the tiers taken together."""
+
+
+@dataclass(frozen=True, slots=True)
 class PrefixMatch:
     """How much of a request each endpoint has cached, in tokens."""
 
     total: int
     """How many tokens were looked up."""
     matched: Mapping[Endpoint, int]
-    """An endpoint that has none is absent."""
+    """An endpoint that has none is absent. Tokens in a slower tier may count for less than one."""
+    block_size: int = 1
+    """The step in which a match grows."""
+    tiers: Callable[[Endpoint], CacheTiers | None] = lambda endpoint: None
+    """Where an endpoint holds them, as its engine reports. None where the match is a guess."""
 
 
 @dataclass(frozen=True, slots=True)

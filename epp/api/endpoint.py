@@ -45,6 +45,8 @@ class Reading(Struct, frozen=True, gc=False):
     """The names of metrics that were expected and were absent or unusable."""
     asleep: bool = False
     """Whether the engine has been put to sleep. It then gets no requests."""
+    match_unit: int | None = None
+    """The tokens by which a cache hit grows, where the engine states that apart from its blocks."""
 
 
 class Metrics(Struct, frozen=True, gc=False):

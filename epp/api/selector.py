@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from .params import Params
 
@@ -71,3 +71,12 @@ def _requirement(term: str) -> Requirement:
                 {"key": found[1], "operator": operator, "values": values}
             )
     raise ValueError(f"expected a selector such as app=m,tier in (a,b); correct {term[:80]!r}")
+
+
+def _readable(text: str) -> str:
+    LabelSelector.parse(text)
+    return text
+
+
+SelectorText = Annotated[str, AfterValidator(_readable)]
+"""A parameter that `LabelSelector.parse` can read."""

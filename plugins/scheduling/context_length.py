@@ -4,7 +4,9 @@ import re
 
 from pydantic import Field
 
-from epp.api import TOKENS, Endpoint, Endpoints, Filter, Params, Request, Scorer
+from epp.api import TOKENS, Endpoint, Endpoints, Filter, Params, Request, Scorer, Slot
+
+from .p2p import REUSABLE_TOKENS
 
 _RANGE = re.compile(r"\s*(\d{1,18})\s*-\s*(\d{1,18})\s*")
 
@@ -16,6 +18,8 @@ class ContextLengthParams(Params):
     """The label that holds `min-max`, in tokens, both included."""
     enable_filtering: bool = False
     """Also drop endpoints whose range is malformed or does not hold the prompt."""
+    reusable_tokens_producer_name: str = ""
+    """A p2p-source-producer. The tokens that it says need not be computed are then not counted."""
 
 
 class ContextLengthAware(Filter, Scorer):
@@ -25,6 +29,8 @@ class ContextLengthAware(Filter, Scorer):
 
     def setup(self) -> None:
         self._tokens = self.host.reads(TOKENS)
+        name = self.params.reusable_tokens_producer_name
+        self._reusable = self.host.reads(REUSABLE_TOKENS, name) if name else Slot[int]()
 
     def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
         if not self.params.enable_filtering:
@@ -38,7 +44,7 @@ class ContextLengthAware(Filter, Scorer):
 
     def _length(self, request: Request) -> int:
         tokens = self._tokens.get(request)
-        return tokens.count if tokens else 0
+        return max(0, tokens.count - (self._reusable.get(request) or 0)) if tokens else 0
 
     def _range(self, endpoint: Endpoint) -> range | None:
         """None without the label, and empty if it is malformed."""

@@ -237,3 +237,26 @@ async def test_sglangs_ranks_are_found_in_its_server_info():
     await ports.ask()
     await backend.stop()
     assert ports.events() == {0: "tcp://127.0.0.1:6000", 1: "tcp://127.0.0.1:6001"}
+
+
+async def test_a_prompt_whose_every_block_is_held_scores_one(fleet):
+    await fleet.start("pods")
+    await fleet.publish(FIRST, SECOND)
+    ((_, _, scores),) = (await fleet.rig.send(PROMPT[:128])).decision.runs[0].columns
+    assert scores == (1,)
+
+
+async def test_an_endpoint_that_the_selector_leaves_out_is_not_followed(fleet, caplog):
+    await fleet.start("pods")
+    await fleet.publish(FIRST, SECOND)
+    ports = {"socketPort": fleet.engine.port, "snapshotSocketPort": 1}
+    selecting = {"podDiscoveryConfig": {**ports, "podLabelSelector": "role=prefill"}}
+    precise = entry(PRECISE, kvEventsConfig={**selecting, "tracing": True})
+    await fleet.rig.runner.install(pipeline("token-producer", precise, runtime=fleet.rig.runtime))
+    await fleet.holds(0)
+    assert "no endpoint matches the podLabelSelector role=prefill" in caplog.text
+    fleet.rig.endpoints[0].labels = {"role": "prefill"}
+    fleet.rig.set_pool([*fleet.rig.endpoints, Endpoint("b", "127.0.0.1", fleet.backend.port)])
+    await fleet.engine.subscribed()
+    await fleet.publish(FIRST)
+    await fleet.holds(2)

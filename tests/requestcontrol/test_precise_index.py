@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from epp.api import Endpoint
+from epp.api import CacheTiers, Endpoint
 from tests.support import flights
 from tests.support.internals import (
     Directory,
@@ -55,7 +55,12 @@ class Engine:
     def held(self, tokens=TOKENS, model="m", salt=""):
         prompt = struct.pack(f"<{len(tokens)}I", *tokens)
         weights = self.plugin.params.indexer_config.weights()
-        return self.index.match(prompt, model, salt, weights).get(self.endpoint, 0)
+        held = self.index.look_up(prompt, model, salt)
+        return self.index.weigh(held, weights).get(self.endpoint, 0)
+
+    def tiers(self, tokens=TOKENS):
+        held = self.index.look_up(struct.pack(f"<{len(tokens)}I", *tokens), "m", "")
+        return self.index.tiers([held], self.endpoint) or CacheTiers()
 
     async def fallbacks(self):
         """Why a request that is routed here now is served by the approximate index."""
@@ -111,7 +116,7 @@ async def test_a_slower_tier_is_worth_less():
     await engine.send(stored([1, 2], TOKENS), offloaded, removed(2, medium="GPU"))
     assert engine.held() == round(32 + 32 * 0.8)
     await engine.send(stored([2], TOKENS[32:], 1, medium="DISK"), ["BlockRemoved", [2], "CPU"])
-    assert engine.held() == 48
+    assert engine.held() == round(32 + 32 * 0.6)
 
 
 async def test_a_reported_hit_is_not_a_second_copy():
@@ -232,5 +237,18 @@ def test_the_index_agrees_with_a_naive_model(steps, unit):
             for _, probe, _ in steps:
                 fast, any_tier = reach(probe, "GPU"), reach(probe, "GPU", "CPU")
                 assert engine.held(tokens(probe)) == round(fast + 0.8 * (any_tier - fast))
+                assert engine.tiers(tokens(probe)) == CacheTiers(
+                    fast, reach(probe, "CPU"), 0, any_tier
+                )
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"), [({}, 32 + 19), ({"storage": 0.25}, 32 + 8), ({"gpu": 0.5}, 16)]
+)
+async def test_a_slower_tier_that_the_weights_leave_out_counts_for_nothing(weights, expected):
+    engine = Engine(kvCacheBackendConfigs=[{"name": n, "weight": w} for n, w in weights.items()])
+    await engine.send(stored([1], TOKENS[:32]), stored([1, 2], TOKENS, medium="DISK"))
+    assert engine.held() == expected
+    assert engine.tiers() == CacheTiers(gpu=32, storage=64, anywhere=64)

@@ -276,3 +276,14 @@ async def test_after_a_failover_the_pin_is_freed_and_the_answerer_has_the_prompt
         await cached(pool, text(letter, 128), to=first)
     assert await cached(pool, text("a", 128), to=first) == 0
     assert await cached(pool, text("a", 128), to=other) == 1
+
+
+@pytest.mark.parametrize(("unit", "matched"), [("128", 384), ("None", 0)])
+async def test_vllms_match_unit_is_preferred_to_its_block_size(unit, matched):
+    rig = Rig("prefix-cache-scorer")
+    info = f'vllm:cache_config_info{{block_size="1024",prefix_match_unit="{unit}"}} 1\n'
+    extractor = rig.runner.pipeline.plugins["core-metrics-extractor"]
+    first = rig.endpoints[0]
+    first.reading = extractor.extract(first, f"vllm:num_requests_waiting 0\n{info}".encode())
+    await rig.send([1] * 1000, to=first)
+    assert (await rig.send([1] * 500 + [2] * 500, to=first)).decision.matched_tokens == matched

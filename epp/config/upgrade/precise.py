@@ -8,17 +8,17 @@ OLD_SCORER = "precise-prefix-cache-scorer"
 _SCORER, _APPROXIMATE = "prefix-cache-scorer", "approx-prefix-cache-producer"
 _PRODUCER_NAME = "prefixMatchInfoProducerName"
 _OWN_HASHES = "the index hashes tokens itself"
-_FROM_POOL = "the pool's endpoints are followed"
 _IGNORED = {
     ("tokenProcessorConfig",): {"hashSeed": _OWN_HASHES, "hashAlgorithm": _OWN_HASHES},
     ("indexerConfig",): {"prefixStoreConfig": "the engines tokenize"},
     ("kvEventsConfig",): {
         "concurrency": "events are applied on the event loop",
+        "tracing": "events get no spans",
         "engineType": "both engines' events are recognised",
     },
     ("kvEventsConfig", "podDiscoveryConfig"): {
-        "podLabelSelector": _FROM_POOL,
-        "podNamespace": _FROM_POOL,
+        "podNamespace": "the pool's endpoints are followed",
+        "snapshotSocketPort": "what an engine already holds is fetched from its replay socket",
     },
 }
 

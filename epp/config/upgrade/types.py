@@ -37,7 +37,6 @@ _MISSING = {
     "multicluster-prefix-cache-scorer": "prefix-cache-scorer",
     "multicluster-queue-scorer": "queue-scorer",
     "multicluster-session-affinity-filter": "session-affinity-filter",
-    "p2p-source-producer": "",
     "vertexai-parser": "passthrough-parser, which routes by load alone",
     "sheddable-eviction-filter": "priority-holdback-policy",
     "priority-then-time-eviction-order-policy": "priority-holdback-policy",

@@ -91,7 +91,9 @@ class EngineReader:
         counts = [(labels, _whole(labels.get(blocks, ""))) for labels, _ in samples]
         # vLLM adds up its data parallel engines' blocks, and gives that total for each `engine`.
         total = max if "engine" in samples[0][0] else sum
-        return _size("block_size", max, sizes) | _size("block_count", total, counts)
+        units = [(labels, _whole(labels.get("prefix_match_unit", ""))) for labels, _ in samples]
+        fields = _size("block_size", max, sizes) | _size("block_count", total, counts)
+        return fields | _size("match_unit", max, units)
 
 
 class _Watch:

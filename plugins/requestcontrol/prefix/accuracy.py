@@ -1,6 +1,6 @@
 """Sets what an index predicted beside what the engines report."""
 
-from epp.api import Host, Metric, PrefixMatch, Request, Response, Slot
+from epp.api import Host, Metric, Request, Response, Slot
 
 _PREFIX = "llm_d_epp_prefix_indexer"
 _COUNTERS = {
@@ -21,9 +21,9 @@ class Accuracy:
             for counter, text in _COUNTERS.items()
         )
 
-    def predicted(self, request: Request, response: Response, match: PrefixMatch) -> None:
-        # A share, since the index may count in estimated tokens.
-        self._share.set(request, match.matched.get(response.endpoint, 0) / match.total)
+    def predicted(self, request: Request, share: float) -> None:
+        """A share of the prompt, since the index may count in estimated tokens."""
+        self._share.set(request, share)
 
     def settle(self, request: Request, response: Response) -> None:
         share, usage = self._share.pop(request), response.usage

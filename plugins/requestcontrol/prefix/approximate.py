@@ -94,7 +94,7 @@ class ApproxPrefixProducer(api.Producer):
         seed = seed_of(request)
         chains = [growing_chain(p, seed, size, limit) for p in tokens.prompts[:MAX_PROMPTS]]
         total = sum(chain.ends[-1] for chain in chains if chain.ends)
-        match = api.PrefixMatch(total, self.match(chains))
+        match = api.PrefixMatch(total, self.match(chains), size)
         previous = self._sessions.previous(chains[0])
         self._output.set(request, match)
         prompts = HashedPrompts(self, chains, tokens.count - total, match, previous)
@@ -135,8 +135,8 @@ class ApproxPrefixProducer(api.Producer):
         if prompts is None or not prompts.match.total:
             return
         match = self._output.get(request) or prompts.match  # a subclass may know better
-        self._accuracy.predicted(request, response, match)
-        hit = match.matched.get(response.endpoint, 0)
+        hit = self._expected_hit(match, response.endpoint)
+        self._accuracy.predicted(request, hit / match.total)
         self._hit_ratio.observe(hit / prompts.match.total)
         self._hit_bytes.observe(hit * 4)
         endpoint = response.endpoint
@@ -148,6 +148,10 @@ class ApproxPrefixProducer(api.Producer):
             if prefiller is not endpoint:
                 self._store(prefiller, prompts.chains)
         self._size.set(len(self._mirror.holders))
+
+    def _expected_hit(self, match: api.PrefixMatch, endpoint: api.Endpoint) -> int:
+        """The tokens that its engine should report as cached."""
+        return match.matched.get(endpoint, 0)
 
     def on_done(self, request: api.Request, response: api.Response) -> None:
         prompts = self._prompts.pop(request)
@@ -212,7 +216,8 @@ class ApproxPrefixProducer(api.Producer):
         size = self.params.block_size_tokens
         if self.params.auto_tune:
             # Tuned once: another size would make every hash in the index useless.
-            if not self._tuned and (reported := endpoints[0].reading.block_size):
+            reading = endpoints[0].reading
+            if not self._tuned and (reported := reading.match_unit or reading.block_size):
                 self._tuned.append(reported)
             size = self._tuned[0] if self._tuned else size
         return max(MIN_BLOCK_SIZE, size)

@@ -17,11 +17,15 @@ _COUNT_BITS = 32
 _STEP = 256  # blocks between two chances for the event loop
 
 Level = tuple["Cache", int]
-"""Holds what a cache has in one tier or a faster one."""
+"""A part of a cache that holds blocks in the shared index."""
 
 
 def _tier(medium: str | None) -> int:
     return _TIER_OF.get((medium or "GPU").upper(), TIERS - 1)
+
+
+def _copies(counts: int, tier: int) -> int:
+    return (counts >> _COUNT_BITS * tier) % (1 << _COUNT_BITS)
 
 
 def _best_tier(counts: int) -> int:
@@ -51,6 +55,9 @@ class Cache:
         self.unit = 0
         """The tokens that one of our hashes covers: whole blocks of the engine. 0 until known."""
         self.levels = [(self, tier) for tier in range(TIERS)]
+        """Each holds what is in one tier or a faster one."""
+        self.offloaded = {tier: (self, -tier) for tier in range(1, TIERS)}
+        """For each tier but the first, what is in that very tier."""
         self.missed = False
         """Set when a stored block could not be indexed."""
         self.spare_removals = 0
@@ -90,12 +97,12 @@ class Cache:
     def remove(self, event: Removed) -> Iterator[None]:
         if (event.group_idx if isinstance(event.group_idx, int) else 0) != self._group:
             return
-        shift = _COUNT_BITS * _tier(event.medium)
+        tier = _tier(event.medium)
         for index, name in enumerate(event.block_hashes):
             block = self.blocks.get(name)
-            if block and (copies := (block.counts >> shift) % (1 << _COUNT_BITS)):
+            if block and (copies := _copies(block.counts, tier)):
                 self.spare_removals += copies > 1
-                self._count(block, -(1 << shift))
+                self._count(block, -(1 << _COUNT_BITS * tier))
                 if not block.counts:
                     del self.blocks[name]
             if index % _STEP == _STEP - 1:
@@ -108,7 +115,7 @@ class Cache:
             self._count(block, -block.counts)
             if not len(self.blocks) % _STEP:
                 yield
-        for level in self.levels:
+        for level in *self.levels, *self.offloaded.values():
             self._holders.release(level)
 
     def _reports_reuse(self, event: Stored) -> bool:
@@ -148,6 +155,9 @@ class Cache:
             self._holders.add(level, keys)
         for level in self.levels[was:now]:
             self._holders.remove(level, keys)
+        if (before | after) >> _COUNT_BITS:
+            for tier, level in self.offloaded.items():
+                (self._holders.add if _copies(after, tier) else self._holders.remove)(level, keys)
 
 
 def _own_keys(event: Stored, keys: list[object] | None) -> list[object]:

@@ -8,7 +8,7 @@ from functools import partial
 import zmq
 from zmq.asyncio import Context, Socket
 
-from epp.api import Endpoint, Endpoints
+from epp.api import Endpoint, Endpoints, LabelSelector
 
 from .adapters import learn_adapters
 from .events import MAX_BATCH_BYTES
@@ -71,9 +71,10 @@ class Feed:
             while True:
                 self.pool_changed.clear()
                 self._read_pool()
-                for endpoint in followers.keys() - self._ports.keys():
+                wanted = self._to_follow() if self._config.connects else set()
+                for endpoint in followers.keys() - wanted:
                     followers.pop(endpoint).cancel()
-                for endpoint in self._ports.keys() - followers if self._config.connects else ():
+                for endpoint in wanted - followers.keys():
                     follow = partial(self._follow, self._ports[endpoint])
                     followers[endpoint] = group.create_task(self._persist(follow))
                 await self.pool_changed.wait()
@@ -86,6 +87,16 @@ class Feed:
         self._ports = {
             e: self._ports.get(e) or Ports(e, config, self._directory.rank(e)) for e in endpoints
         }
+
+    def _to_follow(self) -> set[Endpoint]:
+        selector = self._config.pod_discovery_config.pod_label_selector
+        matches = LabelSelector.parse(selector).matches
+        wanted = {endpoint for endpoint in self._ports if matches(endpoint.labels)}
+        if self._ports and not wanted:
+            self.intake.warn(f"no endpoint matches the podLabelSelector {selector}; correct it")
+        for endpoint in () if self._config.zmq_endpoint else self._ports.keys() - wanted:
+            self._index.forget(endpoint)  # or what it held when last heard would count for good
+        return wanted
 
     async def _persist(self, work: Callable[[], Awaitable[None]]) -> None:
         with _counted_in(self.intake.metrics.subscribers.add):

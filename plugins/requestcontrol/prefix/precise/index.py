@@ -7,7 +7,7 @@ from time import perf_counter
 
 from xxhash import xxh3_64_intdigest
 
-from epp.api import Endpoint
+from epp.api import CacheTiers, Endpoint
 
 from ..blocks import seed_for
 from ..holders import Holders
@@ -15,6 +15,8 @@ from .cache import Cache, Level
 
 MAX_ADAPTERS = 10_000
 _SLICE = 0.001  # seconds of work before requests get their turn
+Held = dict[Level, int]
+"""How many tokens from a prompt's start each level holds."""
 
 
 class Pace:
@@ -74,6 +76,11 @@ class Index:
             stream.gone = True
             self.empty(stream)
 
+    def forget(self, endpoint: Endpoint) -> None:
+        """As if nothing had been heard from an endpoint that stays in the pool."""
+        self.drop(endpoint)
+        self.streams[endpoint] = {}
+
     def empty(self, stream: Stream) -> None:
         """It stops matching at once. Its memory is freed by `sweep`."""
         if stream.cache.unit:
@@ -112,21 +119,21 @@ class Index:
         """The first that is known to be an adapter, if any is."""
         return next((name for name in names if name in self._adapters), "")
 
-    def match(
-        self, prompt: bytes, model: str, salt: str, weights: Sequence[float]
-    ) -> dict[Endpoint, int]:
-        """Tokens held from the prompt's start, each weighed by the fastest tier that serves it."""
+    def look_up(self, prompt: bytes, model: str, salt: str) -> Held:
         # Events do not name the base model, which may have several names.
         seed = seed_for(self.adapter_among(model), salt)
-        caches = [(e, s.cache) for e, ranks in self.streams.items() for s in ranks.values()]
-        walks = {
-            unit: self.holders.walk(_blocks(prompt, seed, unit))
-            for unit in {cache.unit for _, cache in caches} - {0}
-        }
+        units = {stream.cache.unit for ranks in self.streams.values() for stream in ranks.values()}
+        held: Held = {}
+        for unit in units - {0}:
+            held |= self.holders.walk(_blocks(prompt, seed, unit))
+        return held
+
+    def weigh(self, held: Held, weights: Sequence[float]) -> dict[Endpoint, int]:
+        """Each endpoint's tokens, each weighed by the fastest tier that serves it."""
         matched: dict[Endpoint, int] = {}
-        for endpoint, cache in caches:
-            held = walks.get(cache.unit)
-            if not held or cache.levels[-1] not in held:
+        caches = ((e, s.cache) for e, ranks in self.streams.items() for s in ranks.values())
+        for endpoint, cache in caches if held else ():
+            if cache.levels[-1] not in held:
                 continue
             worth, reached = 0.0, 0
             for level, weight in zip(cache.levels, weights, strict=True):
@@ -135,6 +142,17 @@ class Index:
             if round(worth) > matched.get(endpoint, 0):
                 matched[endpoint] = round(worth)
         return matched
+
+    def tiers(self, prompts: Sequence[Held], endpoint: Endpoint) -> CacheTiers | None:
+        """Of its rank that holds the most. None if its events have never described a block."""
+        streams = self.streams.get(endpoint, {}).values()
+        ranks = [_tiers(prompts, stream.cache) for stream in streams if stream.heard]
+        return max(ranks, key=lambda tiers: tiers.anywhere, default=None)
+
+
+def _tiers(prompts: Sequence[Held], cache: Cache) -> CacheTiers:
+    levels = cache.levels[0], *cache.offloaded.values(), cache.levels[-1]
+    return CacheTiers(*(sum(held.get(level, 0) for held in prompts) for level in levels))
 
 
 def _blocks(prompt: bytes, key: int, unit: int) -> Iterator[tuple[int, int]]:

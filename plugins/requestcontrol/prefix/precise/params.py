@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from epp.api import Duration, Params
+from epp.api import Duration, Params, SelectorText
 
 from ..approximate import ApproxPrefixParams
 
@@ -35,20 +35,23 @@ class Indexer(Params):
     max_blocks: PositiveInt = 1_000_000
     """The most engine blocks to index, for the whole pool."""
     kv_cache_backend_configs: tuple[Backend, ...] = ()
-    """Weights in place of the defaults: 1 for gpu, 0.8 for cpu and 0.5 for storage."""
+    """In place of 0.8 for cpu and 0.6 for storage, which weigh 0 if a list leaves them out."""
 
     def weights(self) -> list[float]:
         given = {backend.name: backend.weight for backend in self.kv_cache_backend_configs}
-        return [given.get("gpu", 1), given.get("cpu", 0.8), given.get("storage", 0.5)]
+        given = given or {"cpu": 0.8, "storage": 0.6}
+        return [given.get("gpu", 1), given.get("cpu", 0), given.get("storage", 0)]
 
 
 class PodDiscovery(Params):
-    """The ports on which each endpoint publishes."""
+    """Which endpoints to connect to, and the ports on which each publishes."""
 
     socket_port: Port | None = None
     """Where rank 0 publishes; rank N adds N. The default is what the engine says, or 5557."""
     replay_socket_port: Port | None = None
     """The same for replays, with either kind of socket. The default is what the engine says."""
+    pod_label_selector: SelectorText = ""
+    """As kubectl spells it. The default is every endpoint of the pool."""
 
 
 class Events(Params):
@@ -61,7 +64,7 @@ class Events(Params):
     discover_pods: bool | None = None
     """Connect to each endpoint. The default is to do so unless there is a zmqEndpoint."""
     pod_discovery_config: PodDiscovery = PodDiscovery()
-    """The engines' ports."""
+    """Which engines to connect to, and their ports."""
 
     @field_validator("zmq_endpoint")
     @classmethod

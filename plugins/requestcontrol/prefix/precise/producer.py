@@ -1,6 +1,7 @@
 """Matches prompts against the engines' events, and guesses only where it must."""
 
 from collections import Counter
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from epp.api import Endpoint, Endpoints, Media, PrefixMatch, Request, Response
 
 from ..approximate import MAX_PROMPTS, ApproxPrefixProducer
 from ..blocks import Chain
-from .index import Index
+from .index import Held, Index
 from .intake import Intake
 from .metrics import IndexMetrics
 from .params import PreciseParams
@@ -34,6 +35,8 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
         events = self.params.kv_events_config
         if not events.connects and not events.zmq_endpoint:
             raise ValueError("no events can arrive; set zmqEndpoint, or remove discoverPods: false")
+        if events.pod_discovery_config.pod_label_selector and not events.connects:
+            self.host.log.warning("podLabelSelector has no effect without discoverPods; remove it")
         super().setup()
         self._index = self.host.keep(Index)
         self._speculation = self.host.keep(Speculation)
@@ -70,17 +73,23 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
         started = perf_counter()
         self._speculation.expire(self.host.now())
         known: Counter[Endpoint] = Counter()
+        found: list[Held] = []
         for prompt, chain in zip(tokens.prompts[:MAX_PROMPTS], guess.chains, strict=True):
-            known.update(self._match(request, prompt, chain))
+            if chain.ends:
+                found.append(self._look_up(request, prompt[: chain.ends[-1] * 4]))
+                known.update(self._match(found[-1], chain))
+        block_size = guess.match.block_size
         if known:
             best = max(known, key=known.__getitem__)
-            blocks = known[best] // (self._unit(best) or 1)
+            block_size = self._unit(best) or block_size
+            blocks = known[best] // block_size
             self._metrics.hits.add(blocks)
             self._metrics.best.add(blocks)
         for endpoint, guessed in guess.match.matched.items():
             if guessed > known[endpoint] and self._why_not_endpoint(endpoint):
                 known[endpoint] = guessed
-        self._output.set(request, PrefixMatch(guess.match.total, dict(known)))
+        tiers = partial(self._index.tiers, found)
+        self._output.set(request, PrefixMatch(guess.match.total, dict(known), block_size, tiers))
         self._metrics.lookups.add()
         self._metrics.latency.observe(perf_counter() - started)
 
@@ -98,18 +107,24 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
                 for chain in guess.chains:
                     self._speculation.add(endpoint, chain, until)
 
-    def _match(self, request: Request, prompt: bytes, chain: Chain) -> dict[Endpoint, int]:
-        if not chain.ends:
-            return {}
-        # An engine always computes a prompt's last token.
-        usable = min(chain.ends[-1], len(prompt) // 4 - 1)
+    def _look_up(self, request: Request, prompt: bytes) -> Held:
         model = self._index.adapter_among(request.target_model, request.adapter)
-        matched = self._index.match(prompt[: usable * 4], model, request.cache_salt, self._weights)
+        return self._index.look_up(prompt, model, request.cache_salt)
+
+    def _match(self, held: Held, chain: Chain) -> dict[Endpoint, int]:
+        matched = self._index.weigh(held, self._weights)
         for endpoint, sent in self._speculation.holders.match(chain).items():
             unit = self._unit(endpoint)
-            if unit and (whole := min(sent, usable) // unit * unit) > matched.get(endpoint, 0):
+            if unit and (whole := sent // unit * unit) > matched.get(endpoint, 0):
                 matched[endpoint] = whole
         return matched
+
+    def _expected_hit(self, match: PrefixMatch, endpoint: Endpoint) -> int:
+        """An engine always computes a prompt's last token, and with it that token's block."""
+        hit = super()._expected_hit(match, endpoint)
+        if hit == match.total and match.tiers(endpoint) and not self._why_not_endpoint(endpoint):
+            return max(0, hit - self._unit(endpoint))
+        return hit
 
     def _unit(self, endpoint: Endpoint) -> int:
         streams = self._index.streams.get(endpoint, {}).values()

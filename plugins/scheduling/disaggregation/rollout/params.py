@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, field_validator, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
-from epp.api import LabelSelector, Params
+from epp.api import Params, SelectorText
 
 Text = Annotated[str, StringConstraints(min_length=1)]
 HeaderName = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$", to_lower=True)]
@@ -13,14 +13,8 @@ HeaderName = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$", to_lower=Tru
 class Scope(Params):
     """The pods that are counted."""
 
-    label_selector: Text
+    label_selector: SelectorText = Field(min_length=1)
     """As kubectl spells it. The pods are in the pool's namespace, but need not be in the pool."""
-
-    @field_validator("label_selector")
-    @classmethod
-    def _readable(cls, text: str) -> str:
-        LabelSelector.parse(text)
-        return text
 
 
 class Gating(Params):
