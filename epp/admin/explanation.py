@@ -51,7 +51,7 @@ def brief(decision: Decision, now: float) -> Json:
         "first_token_s": d.first_token_at and d.first_token_at - d.arrived,
         "duration_s": d.ended_at and d.ended_at - d.arrived,
         "usage": d.usage and asdict(d.usage),
-        "summary": summary(d, runner_up),
+        "summary": d.verdict or summary(d, runner_up),
     }
 
 

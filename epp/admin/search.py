@@ -58,5 +58,6 @@ def _fields(d: Decision) -> Fields:
         "server": [d.served, *(e.name for e in tried), *(e.address for e in tried)],
         "outcome": [outcome(d), d.outcome or "", reason, "failover" if d.passed_over else ""],
         "status": [str(status)],
+        "shadow": [d.verdict],
     }
     return {name: [value.lower() for value in values] for name, values in fields.items()}

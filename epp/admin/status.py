@@ -14,6 +14,7 @@ from .explanation import Json, briefs, finite
 from .history import History
 from .reload_state import ReloadState
 from .search import search
+from .shadow import shadow_state
 
 LISTED = 50
 MODELS_SHOWN = 100
@@ -48,6 +49,7 @@ class Status:
             "history": list(self.history.points),
             "queues": self._queues(),
             "config": self._config(),
+            "shadow": shadow_state(runtime.shadow),
             "decisions": await self._decisions(match),
         }
 

@@ -1,5 +1,6 @@
 """The flags of Envoy's that `epp up` and `epp envoy-config` share."""
 
+import re
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +20,18 @@ def check_ip(text: str) -> str:
         raise ValueError("expected an IP address, such as 127.0.0.1 or 0.0.0.0") from None
 
 
+def _check_host(text: str) -> str:
+    # A name, unlike an IPv6 address, has no colon.
+    if ":" in text or not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        try:
+            return check_ip(text)
+        except ValueError:
+            raise ValueError("expected an IP address or a DNS name, without a port") from None
+    return text
+
+
 IpAddress = Annotated[str, AfterValidator(check_ip)]
+Host = Annotated[str, AfterValidator(_check_host)]
 
 
 class EnvoyFlags(BaseModel):

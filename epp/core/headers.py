@@ -9,6 +9,7 @@ DROPPED_REASON = "x-llm-d-request-dropped-reason"
 OBJECTIVE = "x-llm-d-inference-objective"
 FAIRNESS_ID = "x-llm-d-inference-fairness-id"
 MODEL_REWRITE = "x-llm-d-model-name-rewrite"
+PREFILLER, RANK = "x-prefiller-host-port", "x-data-parallel-host-port"
 TTL = "x-llm-d-inference-ttl"
 QUEUE_DURATION = "x-llm-d-flow-queue-duration-ms"
 
@@ -26,14 +27,14 @@ OWN_NAMESPACE, TOKEN = "epp", "token"
 
 # Sidecars read one spelling of these or the other. Where a plugin sets either, both are sent.
 _TWO_SPELLINGS = (
-    ("x-prefiller-host-port", "x-llm-d-prefiller-host-port"),
+    (PREFILLER, "x-llm-d-prefiller-host-port"),
     ("x-encoder-hosts-ports", "x-llm-d-encoder-hosts-ports"),
     ("x-kv-cache-source-host-port", "x-llm-d-kv-cache-source-host-port"),
 )
 OTHER_SPELLING = dict(_TWO_SPELLINGS) | {new: old for old, new in _TWO_SPELLINGS}
 
 # These steer traffic, so a client's own values are removed.
-PICKER_ONLY = (DESTINATION, SUBSET, SERVED, "x-data-parallel-host-port", *OTHER_SPELLING)
+PICKER_ONLY = (DESTINATION, SUBSET, SERVED, RANK, *OTHER_SPELLING)
 
 RENAMED = {
     "x-gateway-inference-objective": OBJECTIVE,

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from .flow.throttle import LargeBodyThrottle
+from .metrics.shadow import ShadowTally
 from .metrics.telemetry import Telemetry
 from .pool.endpoints import Pool
 from .pool.metrics import PoolMetrics
@@ -30,6 +31,8 @@ class Runtime:
     namespace: str = "default"
     max_held_bytes: int = 1 << 29
     """Of the bodies that a hold policy keeps waiting."""
+    shadow: ShadowTally | None = None
+    """Set if this picker routes nothing, and compares its picks with another's."""
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.now, self.staleness)

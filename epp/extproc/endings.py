@@ -13,7 +13,7 @@ from epp.core.headers import OWN_NAMESPACE, TOKEN
 from epp.core.request.outcome import Ending
 
 from . import ext_proc_pb2 as pb
-from .peer import Peer, Status
+from .peer import Peer, Receiver, Status
 
 LOG_SERVICE = "envoy.service.accesslog.v3.AccessLogService"
 STREAM_LOGS = f"/{LOG_SERVICE}/StreamAccessLogs"
@@ -52,22 +52,14 @@ class EndingReports:
             ending.reported = _outcome(entry)
 
 
-class ReportStream:
-    """One call of the access log. A transport tells it what it tells a `Stream`."""
-
-    request_only = awaits_report = False
+class ReportStream(Receiver):
+    """One call of the access log."""
 
     def __init__(self, reports: EndingReports, peer: Peer) -> None:
         reports.arrivals += 1
         self._reports = reports
         self._peer = peer
         reports.calls.add(self)
-
-    def response_metadata(self) -> dict[str, str]:
-        return {}
-
-    def expect(self, size: int) -> None:
-        """The transport bounds its messages."""
 
     def receive(self, data: bytes | memoryview) -> None:
         try:
@@ -78,20 +70,11 @@ class ReportStream:
         for entry in message.http_logs.log_entry:
             self._reports.take(entry)
 
-    def relay(self) -> None:
-        """It has no chunks."""
-
-    def relayed(self, chunks: list[bytes], times: list[float]) -> None:
-        """It has no chunks."""
-
     def half_close(self) -> None:
         self._end(Status.OK)
 
     def reset(self, status: Status = Status.Canceled) -> None:
         self._reports.calls.discard(self)
-
-    def resume(self) -> None:
-        """It sends nothing, so it is never paused."""
 
     def _end(self, status: Status) -> None:
         if self in self._reports.calls:

@@ -103,7 +103,7 @@ class Exchange:
         if kind is None:
             return ()
         if message.observability_mode:  # a pick would be counted, and never used
-            log.warning("not routing: turn off Envoy's observability_mode, which ignores replies")
+            log.warning("not routing: turn off Envoy's observability_mode, or run epp --shadow")
             return ()
         if self.state is not State.RECEIVING:
             return self._pass_on(kind, message)

@@ -63,6 +63,12 @@ def subset_hint(message: pb.ProcessingRequest) -> list[str] | None:
     return [part.strip() for item in items for part in item.string_value.split(",")]
 
 
+def destination(message: pb.ProcessingRequest) -> str:
+    """What an earlier picker chose."""
+    value = _metadata(message, LB, headers.DESTINATION)
+    return "" if value is None else value.string_value
+
+
 def served_endpoint(message: pb.ProcessingRequest) -> str:
     value = _metadata(message, LB, headers.SERVED)
     return "" if value is None else value.string_value

@@ -1,7 +1,9 @@
-"""What a stream needs from the transport that carries it."""
+"""What a stream and the transport that carries it need from each other."""
 
 from enum import IntEnum
 from typing import Protocol
+
+from .messages import Relay
 
 
 class Status(IntEnum):
@@ -22,3 +24,42 @@ class Peer(Protocol):
 
     def end(self, status: Status) -> None:
         """End the call, after the messages that were sent."""
+
+
+class Receiver:
+    """The picker's end of one call. `Stream` says what each method means.
+
+    The defaults are those of one that only listens.
+    """
+
+    @property
+    def request_only(self) -> bool:
+        return False
+
+    @property
+    def awaits_report(self) -> bool:
+        return False
+
+    def receive(self, data: bytes | memoryview) -> None:
+        raise NotImplementedError
+
+    def half_close(self) -> None:
+        raise NotImplementedError
+
+    def reset(self, status: Status = Status.Canceled) -> None:
+        raise NotImplementedError
+
+    def response_metadata(self) -> dict[str, str]:
+        return {}
+
+    def expect(self, size: int) -> None:
+        """The transport bounds its messages."""
+
+    def relay(self) -> Relay | None:
+        return None
+
+    def relayed(self, chunks: list[bytes], times: list[float]) -> None:
+        """It relays nothing."""
+
+    def resume(self) -> None:
+        """It sends nothing, so it is never paused."""

@@ -9,8 +9,9 @@ from .budget import BodyBudget
 from .endings import EndingReports
 from .options import Options
 from .overload import Overload
-from .peer import Peer
+from .peer import Peer, Receiver
 from .response_side import ProxyTraits
+from .shadow import ShadowStream
 from .stream import ProbeStream, Stream
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -29,7 +30,7 @@ class ExtProcService:
 
     def __init__(self, runner: PipelineRunner, options: Options, budget: BodyBudget) -> None:
         self.runner, self.options, self.budget = runner, options, budget
-        self.streams: set[Stream] = set()
+        self.streams: set[Stream | ShadowStream] = set()
         self.endings = EndingReports()
         self.traits = ProxyTraits()
         self.last_opened = float("-inf")
@@ -47,16 +48,20 @@ class ExtProcService:
         self._buffered = metrics.gauge("buffered_body_bytes", "Request bodies in memory.")
         self._ended = metrics.counter("extproc_streams_total", "Streams that ended.", ("code",))
 
-    def open(self, peer: Peer, metadata: Mapping[str, str], arrived: float) -> Stream:
+    def open(self, peer: Peer, metadata: Mapping[str, str], arrived: float) -> Receiver:
         """`metadata` is the call's headers. `arrived` is when its first byte came."""
-        stream = (ProbeStream if headers.PROBE in metadata else Stream)(
-            self, peer, metadata, arrived
-        )
+        stream: Stream | ShadowStream
+        if headers.PROBE in metadata:
+            stream = ProbeStream(self, peer, metadata, arrived)
+        elif tally := self.runner.runtime.shadow:
+            stream = ShadowStream(self, peer, arrived, tally)
+        else:
+            stream = Stream(self, peer, metadata, arrived)
         self.streams.add(stream)
         self.last_opened = stream.opened
         return stream
 
-    def forget(self, stream: Stream, code: str) -> None:
+    def forget(self, stream: Stream | ShadowStream, code: str) -> None:
         self.streams.remove(stream)
         self._ended.labels(code).add()
         self.stream_time.observe(self.runner.runtime.now() - stream.opened)

@@ -19,7 +19,7 @@ from . import messages
 from .eager import EagerCall
 from .exchange import Exchange, State
 from .messages import Relay, Replies
-from .peer import Peer, Status
+from .peer import Peer, Receiver, Status
 
 if TYPE_CHECKING:
     from .service import ExtProcService
@@ -40,7 +40,7 @@ _RETRIES = {str(count): count for count in range(headers.MOST_RETRIES + 1)}
 _parse: Callable[[Any], pb.ProcessingRequest] = pb.ProcessingRequest.FromString  # of any buffer
 
 
-class Stream:
+class Stream(Receiver):
     """The rules of one call. A transport tells it of each message, a half-close or a reset.
 
     No method raises, and all may be called after the end.

@@ -19,6 +19,7 @@ from epp.admin.web import application
 from epp.api import WatchedFile
 from epp.base.usage import UsageError, flag
 from epp.core.loading.builder import build_pipeline
+from epp.core.metrics.shadow import ShadowTally
 from epp.core.pool.checks import HealthChecks
 from epp.core.pool.discovery import DiscoveryFollower
 from epp.core.pool.scraper import Scraper
@@ -45,6 +46,7 @@ from .pool_source import PoolSource, open_source
 from .ports import serving_grpc, serving_http
 from .proxy_port import TRANSPORTS
 from .settings import Settings
+from .shadow import isolate, shadow_settings
 from .tuning import tune
 
 log = logging.getLogger(__name__)
@@ -89,7 +91,7 @@ class App:
         self, settings: Settings, stack: AsyncExitStack, file: WatchedFile | None, text: str
     ) -> None:
         """`file` and `text` are --config-file and its content."""
-        self.settings = settings
+        self.settings = shadow_settings(settings) if settings.shadow else settings
         self.api: Api | None = None
         """In Kubernetes mode, the client, once `_open_source` has run."""
         self._stack = stack
@@ -105,6 +107,8 @@ class App:
             max_held_bytes=settings.max_buffered_size // 2,  # or holding would get others refused
         )
         self.runtime.telemetry.names.max_fairness_ids = settings.fairness_id_metric_label_limit
+        if settings.shadow:
+            self.runtime.shadow = ShadowTally(self.runtime.telemetry, self.runtime.now)
         self.pool = self.runtime.pool
         self.access = ServerAccess(settings)
         self.pool.listeners.append(self.access.pool_changed)  # before any that calls a server
@@ -131,6 +135,8 @@ class App:
         pipeline = build_pipeline(loaded, self.runtime)
         for warning in sorted(loaded.report.warnings):
             log.warning("%s", warning)
+        if self.settings.shadow:
+            isolate(pipeline)
         return pipeline
 
     async def start(self, grpc_address: str) -> None:
@@ -165,6 +171,8 @@ class App:
         )
 
     async def _install(self, pipeline: Pipeline) -> None:
+        if self.settings.shadow:
+            isolate(pipeline)
         self._scraper.use([])  # or the old sources would reconnect while they are being closed
         await self.runner.install(pipeline)
         self._scraper.use(pipeline.sources)

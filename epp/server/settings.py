@@ -108,6 +108,8 @@ class Settings(AccessFlags, OldFlags):
     """In lean mode, the share of responses to observe for token and first-token metrics."""
     fairness_id_metric_label_limit: int | None = Field(default=None, ge=0)
     """The most fairness ids that label metrics at a time. The rest are `other`; with 0, all are."""
+    shadow: bool = False
+    """Route nothing: compare this picker's choices with the real one's. See `epp shadow-filter`."""
     hold_sessions: bool = False
     """Hold long, uncached prompts until a cache has room, so that agents' sessions keep theirs."""
     record_trace: Path | None = None

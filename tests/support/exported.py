@@ -7,6 +7,7 @@ from tests.support.internals import (
     Runtime,
     Scraper,
     ServeFlags,
+    ShadowTally,
 )
 from tests.support.plugins import entry, pipeline, started_runner
 
@@ -39,6 +40,7 @@ async def exported_metrics():
     )
     Scraper(runtime.pool, runtime.now, runtime.telemetry, tick=1)
     LoopLagMonitor(runtime.telemetry)
+    ShadowTally(runtime.telemetry, runtime.now)
     Reloader(ServeFlags(), runner, runner.install, None)
     ExtProcService(runner, Options(), BodyBudget())
     await runner.close()

@@ -35,6 +35,7 @@ from epp.core.flow.throttle import LARGE_BODY
 from epp.core.loading.builder import build_pipeline
 from epp.core.loading.registry import installed, params_model, plugin_class
 from epp.core.metrics.names import IDLE_SECONDS, MAX_COMBINATIONS, MAX_FLOWS, MAX_REFUSED
+from epp.core.metrics.shadow import ShadowTally
 from epp.core.pool import discovery
 from epp.core.pool.budget import LONGEST_PAUSE
 from epp.core.pool.discovery import DiscoveryFollower

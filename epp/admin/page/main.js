@@ -4,6 +4,7 @@ import { byId, clock, el, get } from "./dom.js";
 import { showEndpoints } from "./endpoints.js";
 import { showHealth } from "./health.js";
 import { refill } from "./refill.js";
+import { showShadow } from "./shadow.js";
 
 const REFRESH_MS = 2000;
 let timer = null;
@@ -42,6 +43,7 @@ async function refresh() {
   if (state.error) return;
   lastSeen = Date.now();
   refill("pool", `pool ${state.pool}`);
+  showShadow(state.shadow);
   showHealth(state);
   showEndpoints(state);
   showConfig(state.config);

@@ -16,6 +16,7 @@ COMMANDS = {
     "plugins": "PluginsFlags",
     "probe": "ProbeFlags",
     "schema": "SchemaFlags",
+    "shadow-filter": "ShadowFilterFlags",
     "simulate": "SimulateFlags",
     "up": "UpFlags",
 }

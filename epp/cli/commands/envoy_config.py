@@ -1,13 +1,11 @@
 """`epp envoy-config`: print the bootstrap."""
 
 import json
-import re
 import shlex
 from pathlib import Path
-from typing import Annotated
 
 import yaml
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from epp.api import Duration
 from epp.api.params import Port, Quantity
@@ -18,7 +16,7 @@ from epp.server.access import AccessFlags, ServerAccess
 from epp.server.settings import Settings
 from epp.server.static_endpoints import Addresses
 
-from ..envoy_flags import EnvoyFlags, IpAddress, check_ip
+from ..envoy_flags import EnvoyFlags, Host, IpAddress
 from ..flags import Flags
 from ..https import checked_certificate
 
@@ -33,16 +31,6 @@ _HEADER = """\
 """
 
 
-def _check_host(text: str) -> str:
-    # A name, unlike an IPv6 address, has no colon.
-    if ":" in text or not re.fullmatch(r"[\w.-]+", text, re.ASCII):
-        try:
-            return check_ip(text)
-        except ValueError:
-            raise ValueError("expected an IP address or a DNS name, without a port") from None
-    return text
-
-
 class EnvoyConfigFlags(Flags, AccessFlags, EnvoyFlags):
     """Print an Envoy bootstrap that asks the picker, and fails over along its list."""
 
@@ -52,7 +40,7 @@ class EnvoyConfigFlags(Flags, AccessFlags, EnvoyFlags):
     """The address on which Envoy takes requests. 0.0.0.0 opens it to the network."""
     admin_port: Port = Bootstrap.admin_port
     """The port of Envoy's admin interface, which is always on loopback."""
-    picker_address: Annotated[str, AfterValidator(_check_host)] = Bootstrap.picker_address
+    picker_address: Host = Bootstrap.picker_address
     """The picker's IP address or DNS name."""
     grpc_port: Port = Bootstrap.picker_port
     """The picker's ext_proc port."""

@@ -19,6 +19,7 @@ class ServeFlags(Settings, Flags):
       epp demo           try it, with simulated model servers
       epp up             run Envoy and the picker in front of your servers
       epp envoy-config   print a bootstrap for Envoy
+      epp shadow-filter  print the Envoy filter that feeds epp --shadow
       epp explain        say why a recent request went where it did
       epp probe          ask a running picker where a request would go
       epp drain          send an endpoint nothing new, and wait until it is empty

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from epp.api import Duration, Endpoints
 from epp.api.params import Port
@@ -34,6 +36,12 @@ _MAX_ENVOY_WORKERS = 4
 _KEY_VARIABLE = "SERVER_API_KEY"
 
 
+def _never_a_shadow(shadow: bool) -> bool:
+    if shadow:
+        raise ValueError("this command's picker must route; start a shadow with epp --shadow")
+    return shadow
+
+
 class UpFlags(ServeFlags, EnvoyFlags):
     """Run Envoy and the picker together, in front of your own model servers."""
 
@@ -51,6 +59,7 @@ class UpFlags(ServeFlags, EnvoyFlags):
     """After SIGTERM the port closes, and running responses get this plus --shutdown-timeout."""
     secure_serving: bool = False
     """Use TLS between Envoy and the picker."""
+    shadow: Annotated[bool, AfterValidator(_never_a_shadow)] = False
 
 
 @dataclass(frozen=True)

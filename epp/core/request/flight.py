@@ -53,8 +53,6 @@ class Flight:
         """Pick the destination, or raise `Rejected`. It suspends only if the request must wait."""
         request = self.request
         try:
-            if not self.parser:
-                reading.check_unclaimed(request, self.pipeline)
             await self._go_through_phases()
         except Rejected as error:
             self.refuse(error)
@@ -74,6 +72,7 @@ class Flight:
         return producers + hold + self._queue.longest_wait(self.request.priority)
 
     async def _go_through_phases(self) -> None:
+        self._check_path()
         if self._has_body():
             await self._read()
             self._accounts.open(self.body.rewrite)
@@ -89,6 +88,10 @@ class Flight:
         if self.response and self._queue.policy.queues:
             waited_ms = int(self.decision.waited * 1000)
             self.response.set_headers[headers.QUEUE_DURATION] = str(waited_ms)
+
+    def _check_path(self) -> None:
+        if not self.parser:
+            reading.check_unclaimed(self.request, self.pipeline)
 
     def _has_body(self) -> bool:
         return bool(self.request.body or self.request.prompts)
@@ -226,6 +229,7 @@ class Probe(Flight):
     """The question of `epp probe`: a request that is decided, and neither queued nor counted."""
 
     async def _go_through_phases(self) -> None:
+        self._check_path()
         if self._has_body():
             await self._read()
         await self.pipeline.before_routing(self.request)

@@ -15,13 +15,17 @@ from .rewriting import MAX_MODEL_NAME, OutgoingBody, SetModel, check_model_name,
 
 
 def read(
-    request: Request, parser: ParserSteps | None, pipeline: Pipeline, runtime: Runtime
+    request: Request,
+    parser: ParserSteps | None,
+    pipeline: Pipeline,
+    runtime: Runtime,
+    rewrite: bool = True,
 ) -> OutgoingBody:
     """Fill in the request, and return the body to forward. Raises `Rejected`."""
     body = OutgoingBody(request.body)
     set_model = _parse(request, parser, pipeline, body)
     request.priority = runtime.pool.priority_of(request)
-    body.rewrite = _choose_target(request, set_model, runtime)
+    body.rewrite = _choose_target(request, set_model if rewrite else None, runtime)
     request.fairness_id = request.headers.get(headers.FAIRNESS_ID, "")
     for step in pipeline.hooks.request:
         step.call_or_reject(request)

@@ -40,6 +40,8 @@ class Decision:
     hold_ran_out: bool = False
     probe: bool = False
     """Only a question: nothing was sent or counted."""
+    verdict: str = ""
+    """In a shadow, its own pick beside the real one, in words. `endpoint` is then the real one."""
 
     decided_at: float | None = None
     screening: Screening = field(default_factory=Screening)

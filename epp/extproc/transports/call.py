@@ -7,9 +7,8 @@ from urllib.parse import quote
 from google.protobuf.message import DecodeError
 
 from ..endings import MAX_REPORT_BYTES, STREAM_LOGS, ReportStream
-from ..peer import Status
+from ..peer import Receiver, Status
 from ..service import PROCESS
-from ..stream import Stream
 from .framing import Compressed, Deframer, TooLarge, frame
 from .relay import BATCH_BYTES, HEAD_BYTES, SHAPES, Shapes
 
@@ -37,7 +36,7 @@ class Call:
         self.id = stream_id
         self._server = server
         self._connection = connection
-        self._stream: Stream | ReportStream | None = None
+        self._stream: Receiver | None = None
         self._unary: Unary | None = None
         self._unsent_headers: Headers = _OK
         self._backlog = bytearray()

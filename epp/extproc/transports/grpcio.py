@@ -10,9 +10,9 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ..endings import LOG_SERVICE, EndingReports, ReportStream
-from ..peer import Status
+from ..peer import Receiver, Status
 from ..service import SERVICE, ExtProcService
-from ..stream import LONGEST_WAIT, Stream
+from ..stream import LONGEST_WAIT
 from .call import Unary
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -99,7 +99,7 @@ class Call:
         self._writing = False
         self._writer: asyncio.Task[None] | None = None
 
-    async def run(self, stream: Stream | ReportStream) -> None:
+    async def run(self, stream: Receiver) -> None:
         self._stream = stream
         reader = asyncio.create_task(self._read_all())
         try:

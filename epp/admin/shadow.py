@@ -1,0 +1,22 @@
+"""A shadow's part of the status page, as JSON."""
+
+from typing import Any
+
+from epp.core.metrics.shadow import ShadowTally
+
+
+def shadow_state(tally: ShadowTally | None) -> dict[str, Any] | None:
+    """Its counts since it started. None for a picker that routes."""
+    if tally is None:
+        return None
+    return {
+        "results": {result: int(series.value) for result, series in tally.results.items()},
+        "prompt_tokens": int(tally.prompt_tokens.value),
+        "cached_at_real_pick": int(tally.cached_at_real.value),
+        "cached_at_own_pick": int(tally.cached_at_own.value),
+        "skipped": [
+            {"reason": reason.name, "requests": int(series.value), "cause": reason.value}
+            for reason, series in tally.skipped.items()
+            if series.value
+        ],
+    }
