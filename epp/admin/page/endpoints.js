@@ -7,11 +7,13 @@ const MANY_ERRORS = 0.05;
 let state = null;
 let order = { field: "trouble", sign: -1 };
 
+const roughly = (s) => (s < 120 ? `${Math.round(s)} s` : `${number(Math.round(s / 60))} min`);
+
 function condition(e) {
   const failures = e.errors + e.passed_over;
   const tries = e.ended + e.passed_over;
   const is = (trouble, tone, words, cause = "") => ({ failures, tries, trouble, tone, words, cause });
-  const lasting = `${e.state} for ${seconds(e.state_age_s)}`;
+  const lasting = `${e.state} for ${roughly(e.state_age_s)}`;
   if (e.state === "failing" || e.state === "unreachable") return is(6, "bad", lasting, e.cause);
   if (failures && failures >= MANY_ERRORS * tries) {
     const cause = `${percent(failures / tries)} of its requests failed in the last minute`;
