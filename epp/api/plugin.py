@@ -155,6 +155,13 @@ class Plugin:
         `Rejected` refuses the request. Any other failure is skipped.
         """
 
+    def is_available(self, request: Request, endpoint: Endpoint) -> bool | None:
+        """Runs on the pick of a request with `prefer: if-available`. False answers it with 412.
+
+        If no plugin gives a verdict, any cached part of the prompt will do. A failure is skipped.
+        """
+        return None
+
     def on_routed(self, request: Request, response: Response) -> None:
         """Runs after the pick, before Envoy is told. `on_done` will follow.
 

@@ -1,6 +1,6 @@
 import pytest
 
-from epp.api import Rejected
+from epp.api import Plugin, Rejected
 from tests.support.flights import Rig
 from tests.support.plugins import endpoint, entry, make, request
 
@@ -38,3 +38,14 @@ def test_the_share_refused(priority, gauges, parameters, share):
 async def test_agent_identity(headers, flow):
     rig = Rig(entry("agent-identity", additionalSessionHeaders=["X-Mine"]))
     assert (await rig.send(headers=headers)).request.fairness_id == flow
+
+
+class Quota(Plugin):
+    def admit(self, request, endpoints):
+        raise Rejected(403, "the quota is spent", "rejected-quota")
+
+
+async def test_an_admitter_keeps_its_status_and_its_reason():
+    with pytest.raises(Rejected) as refused:
+        await Rig(f"{__name__}:Quota").send()
+    assert (refused.value.status, refused.value.reason) == (403, "rejected-quota")

@@ -2,7 +2,7 @@ from base64 import b64decode
 
 import pytest
 
-from epp.api import ConfigError
+from epp.api import ConfigError, Reading, Rejected
 from tests.support.flights import Rig
 from tests.support.plugins import endpoint, entry
 
@@ -63,6 +63,74 @@ async def test_a_failed_prefill_is_left_out():
     rig = rig_of(roles=["decode"], deciders=ALWAYS)
     assert not prefilled(await rig.send())
     assert [labels[2:] for labels in rig.counts("disagg_decision_total")] == [("m", "decode-only")]
+
+
+@pytest.mark.parametrize("stages", [{"deciders": ALWAYS}, {"stageOrder": "prefill-first"}])
+@pytest.mark.parametrize(
+    ("role", "refusal"),
+    [("encode", (503, "rejected-no-endpoints")), ("prefill", (429, "rejected-saturated"))],
+)
+async def test_a_required_prefill_is_refused_as_its_filter_says(stages, role, refusal):
+    rig = Rig(
+        "decode-filter",
+        "prefill-filter",
+        "low-queue-filter",
+        "always-disagg-pd-decider",
+        entry("disagg-profile-handler", requirePrefill=True, **stages),
+        endpoints=[endpoint("decode"), endpoint("other", {"llm-d.ai/role": role})],
+        schedulingProfiles=[
+            {"name": "decode", "plugins": [{"pluginRef": "decode-filter"}]},
+            {
+                "name": "prefill",
+                "plugins": [{"pluginRef": "prefill-filter"}, {"pluginRef": "low-queue-filter"}],
+            },
+        ],
+    )
+    rig.runtime.pool.report(rig.endpoints[1], Reading(waiting=999, running=0, kv_usage=0))
+    with pytest.raises(Rejected) as refused:
+        await rig.send()
+    assert (refused.value.status, refused.value.reason) == refusal
+    assert [e.in_flight for e in rig.endpoints] == [0, 0]
+
+
+async def test_a_prefill_that_is_not_called_for_is_not_required():
+    decider = entry("prefix-based-pd-decider", "d", nonCachedTokens=512)
+    rig = rig_of(decider, roles=["decode"], deciders={"prefill": "d"}, requirePrefill=True)
+    assert not prefilled(await rig.send("short"))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "prompt", "status"),
+    [
+        ({}, "short and new", 200),
+        ({}, LONG + "a little more", 200),
+        ({}, LONG + "y" * 4096, 412),
+        ({"promptTokens": 4000}, LONG + "y" * 4096, 200),
+        ({"judgeIfAvailable": False}, LONG + "y" * 4096, 200),
+        ({"judgeIfAvailable": False}, "short and new", 412),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+async def test_the_prefix_decider_judges_if_available(parameters, prompt, status):
+    decider = entry("prefix-based-pd-decider", nonCachedTokens=512, **parameters)
+    rig = Rig(decider, endpoints=[endpoint()])
+    await rig.send(LONG)
+    answer = 200
+    try:
+        await rig.send(prompt, headers={"prefer": "if-available"})
+    except Rejected as refusal:
+        answer = refusal.status
+    assert answer == status
+
+
+async def test_the_prefix_decider_reads_the_producer_that_it_names():
+    coarse = entry("approx-prefix-cache-producer", "coarse", blockSizeTokens=2048)
+    decider = entry(
+        "prefix-based-pd-decider", "d", nonCachedTokens=512, prefixMatchInfoProducerName="coarse"
+    )
+    rig = rig_of(coarse, "approx-prefix-cache-producer", decider, deciders={"prefill": "d"})
+    await rig.send(LONG)
+    assert prefilled(await rig.send(LONG + "a little more"))
 
 
 async def test_a_prefill_profile_of_any_name_is_released_early_and_found_by_its_name():

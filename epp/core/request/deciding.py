@@ -88,10 +88,9 @@ class Decider:
 
     def _require_cached_if_preferred(self, destination: Endpoints) -> None:
         preferences = self.request.headers.get("prefer", "").lower().split(",")
-        if any(each.partition(";")[0].strip() == "if-available" for each in preferences):
-            match = self.pipeline.prefix_match.get(self.request)
-            if not match or not match.matched.get(destination[0]):
-                raise Rejected(412, "the prompt is not cached, and Prefer: if-available was set")
+        asked = any(each.partition(";")[0].strip() == "if-available" for each in preferences)
+        if asked and not self.pipeline.is_available(self.request, destination[0]):
+            raise Rejected(412, "the prompt is not cached, and Prefer: if-available was set")
 
     def _with_fallbacks(
         self, picks: Endpoints, allowed: Endpoints, scores: Sequence[float]

@@ -38,6 +38,7 @@ class Hooks:
         self.before_routing = steps("before_routing", "BeforeRouting")
         self.screen = sorted(steps("screen", "Screener"), key=lambda s: s.plugin.screens_last)
         self.admit = steps("admit", "Admission")
+        self.available = steps("is_available", "Availability")
         self.routed = steps("on_routed", "PreRequest")
         self.unrouted = steps("on_unrouted", "Unrouted")
         self.response = steps("on_response", "ResponseReceived")
@@ -137,6 +138,14 @@ class Pipeline:
                 if isinstance(result, Awaitable):
                     start(result).cancel()
                     step.failed(BadResult("it must await for a request at once, or never"))
+
+    def is_available(self, request: api.Request, endpoint: api.Endpoint) -> bool:
+        """Whether it has enough of the prompt cached for `prefer: if-available`."""
+        said = [step.call_or_skip(request, endpoint) for step in self.hooks.available]
+        if verdicts := [verdict for verdict in said if verdict is not None]:
+            return all(verdicts)
+        match = self.prefix_match.get(request)
+        return bool(match and match.matched.get(endpoint))
 
     def schedule(
         self,

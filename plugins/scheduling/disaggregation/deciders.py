@@ -40,6 +40,8 @@ class PrefixDeciderParams(Params):
     """Never prefill a prompt shorter than this."""
     prefix_match_info_producer_name: str = ""
     """The producer to read. The default is approx-prefix-cache-producer."""
+    judge_if_available: bool = True
+    """Answer `prefer: if-available` with 412 just when the request would be prefilled."""
 
 
 class PrefixBasedDecider(Decider):
@@ -56,3 +58,6 @@ class PrefixBasedDecider(Decider):
         if not (tokens and match and decode) or tokens.count < self.params.prompt_tokens:
             return False
         return 0 < self.params.non_cached_tokens <= tokens.count - match.matched.get(decode, 0)
+
+    def is_available(self, request: Request, endpoint: Endpoint) -> bool | None:
+        return not self.decide(request, endpoint) if self.params.judge_if_available else None

@@ -43,6 +43,8 @@ class DisaggParams(Params):
     """With prefill-first, every request is prefilled, and prefill takes no decider."""
     primary_port: int = Field(default=0, ge=0, le=65535)
     """Send to this port, and name the decode pick in x-data-parallel-host-port. 0 is off."""
+    require_prefill: bool = False
+    """Refuse a request whose prefill stage finds no endpoint. Otherwise the decoder does it."""
 
 
 class DisaggProfileHandler(ProfileHandler):
@@ -59,6 +61,8 @@ class DisaggProfileHandler(ProfileHandler):
             host.plugin(name, Decider) if name else None
             for name in (params.deciders.prefill, params.deciders.encode)
         )
+        if params.require_prefill and not (self._prefill_first or self._prefill_decider):
+            host.log.warning("requirePrefill has no effect: nothing prefills; set deciders.prefill")
         self._check_profiles()
         self.destination_port = params.primary_port or None
         labels = "plugin_name", "plugin_type", "model_name", "decision_type"
@@ -99,8 +103,9 @@ class DisaggProfileHandler(ProfileHandler):
         return decode
 
     def _prefill(self, request: Request, run: Run) -> bool:
-        if picks := _attempt(run, self.params.profiles.prefill):
-            mark_as_prefill(request, self.params.profiles.prefill)
+        profile = self.params.profiles.prefill
+        if picks := run(profile) if self.params.require_prefill else _attempt(run, profile):
+            mark_as_prefill(request, profile)
             request.set_headers["x-prefiller-host-port"] = picks[0].address
         return bool(picks)
 
