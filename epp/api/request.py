@@ -107,6 +107,11 @@ class Request:
     It is set with `target_model`. Other engines' names may hold a colon, so look that up first.
     """
 
+    set_fields: dict[str, str | int | None] = field(default_factory=dict)
+    """Fields to set in the JSON body that it gets. `a.b` is `b` inside `a`, and None removes one.
+
+    No other byte changes. Only the body of a parser that has `rewrites_model` is edited.
+    """
     remove_headers: tuple[str, ...] = ()
     """The client's headers that the model server should not get, in lower case."""
 

@@ -170,7 +170,7 @@ class Exchange:
         if kind != "request_trailers":  # that reply can steer only by metadata
             self._set_headers(getattr(reply, kind).response, clean=kind == "request_headers")
         if body.edited and self.request_only:
-            log.warning("this gateway takes only the pick, so the model or priority is not set")
+            log.warning("this gateway takes only the pick, so the body is not edited")
         if body.edited and not streamed:
             reply.request_body.response.body_mutation.body = body.data
         if self._upgrades and self._mode == Mode.BUFFERED:

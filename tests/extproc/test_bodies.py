@@ -48,6 +48,35 @@ def test_a_rewrite_changes_only_the_top_level_model(document, style):
     assert json.loads(rewritten) == {**document, "model": "new"}
 
 
+@given(documents, documents, styles, st.sampled_from([0, None]))
+def test_an_inner_field_is_set_or_removed_and_all_around_it_stays(document, inner, style, value):
+    body = dumps({**document, "message": inner}, style)
+    edited = with_field(body, "message.model", value)
+    expected = {key: each for key, each in inner.items() if key != "model"}
+    expected |= {} if value is None else {"model": value}
+    assert json.loads(edited) == {**document, "message": expected}
+    before, after = dumps({**document, "message": "<here>"}, style).split(b'"<here>"')
+    assert edited.startswith(before)
+    assert edited.endswith(after)
+
+
+@pytest.mark.parametrize(
+    ("body", "value", "expected"),
+    [
+        (b'{ "n":1.0 }', 0, b'{ "o_":{"i":0},"n":1.0 }'),
+        (b'{"o_":null}', 0, b'{"o_":{"i":0}}'),
+        (b'{"o_":{ "n":NaN }}', 0, b'{"o_":{ "i":0,"n":NaN }}'),
+        (b'{"o_":{},"o\\u005f":{"i":7}}', 0, b'{"o_":{},"o\\u005f":{"i":0}}'),
+        (b'{"o_":"text"}', 0, None),
+        (b'{"o_":null}', None, b'{"o_":null}'),
+        (b'{"o_":{"i":1}}', None, b'{"o_":{}}'),
+        (b'{"o_":{"i":1, "n":1e3, "i":2, "i":3 }}', None, b'{"o_":{"n":1e3 }}'),
+    ],
+)
+def test_unusual_inner_fields(body, value, expected):
+    assert with_field(body, "o_.i", value) == expected
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [

@@ -117,6 +117,8 @@ class Flight:
         self._accounts.routed(destination[0], len(self.body.data))
         for step in self.pipeline.hooks.routed:
             step.call_or_skip(self.request, self.response)
+        for name, value in self.request.set_fields.items():
+            self.body.set_field(name, value)
 
     def refuse(self, error: Rejected) -> None:
         """The client gets this error in place of a pick."""

@@ -1,7 +1,8 @@
-"""Reads or sets one field of a JSON request body, and no other byte."""
+"""Reads, sets or removes one field of a JSON request body, and no other byte."""
 
 import json
 import re
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,44 +13,82 @@ _STAND_INS = {b"\\ud": b"\\u1", b"\\uD": b"\\u1", b"NaN": b"111", b"Infinity": b
 # No API of msgspec gives this offset. So its version is bounded, and a test pins the text.
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 _OPENING = re.compile(b"(?:\xef\xbb\xbf)?[ \t\r\n]*{[ \t\r\n]*")
-_ESCAPED_LETTER = re.compile(rb"\\u00[67]")
+_ESCAPED_LETTER = re.compile(rb"\\u00[567]")  # or an underscore
 _SEPARATOR = re.compile(rb"[ \t\r\n]*[:,]?[ \t\r\n]*")
 _LONGEST_ESCAPE = 6
 
 
+class _Member(NamedTuple):
+    """The offsets at which a key starts, and its value starts and ends."""
+
+    key: int
+    start: int
+    end: int
+
+
 def text_field(body: bytes, key: str, longest: int) -> str:
     """A top-level key's last value. Empty unless that is text of `longest` characters at most."""
-    opening = _OPENING.match(body)
-    spans = opening and _lenient_values_of(key, body, opening.end())
-    start, end = spans[-1] if spans else (0, 0)
+    members = _members(key, body)
+    _, start, end = members[-1] if members else (0, 0, 0)
     if not body.startswith(b'"', start, end) or end - start > _LONGEST_ESCAPE * longest + 2:
         return ""
     value: str = json.loads(body[start:end].decode(errors="replace"), strict=False)
     return value.encode(errors="backslashreplace").decode() if len(value) <= longest else ""
 
 
-def with_field(body: bytes, key: str, value: str | int) -> bytes | None:
-    """The body with a top-level key set, or None if it is not a UTF-8 JSON object of few keys."""
-    opening = _OPENING.match(body)
-    if not opening:
+def with_field(body: bytes, key: str, value: str | int | None) -> bytes | None:
+    """The body with a key set, or None if it is not a UTF-8 JSON object of few keys.
+
+    The key `a.b` is `b` inside `a`, which is added if need be. The value None removes the key.
+    """
+    key, _, inner_key = key.partition(".")
+    members = _members(key, body)
+    if members is None:
         return None
-    at = opening.end()
-    spans = _lenient_values_of(key, body, at)
-    if spans is None:
+    if not inner_key and value is None:
+        return _without(members, body)
+    if not inner_key:
+        return _with_value(key, members, body, json.dumps(value).encode())
+    members = members[-1:]  # of several objects, the one that Python's parsers keep
+    given = body[members[0].start : members[0].end] if members else b"null"
+    inner = b"{}" if given == b"null" else given
+    edited = with_field(inner, inner_key, value)
+    if edited is None:
         return None
-    encoded, view = json.dumps(value).encode(), memoryview(body)
-    if not spans:
-        comma = b"" if body.startswith(b"}", at) else b","
-        return b"".join((view[:at], b'"%b":%b%b' % (key.encode(), encoded, comma), view[at:]))
-    edges = [0, *(edge for span in spans for edge in span), len(body)]
-    return encoded.join(view[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return body if edited == inner else _with_value(key, members, body, edited)
 
 
-def _lenient_values_of(key: str, body: bytes, at: int) -> list[tuple[int, int]] | None:
-    spans = _values_of(key, body, at)
-    if spans is None and (strict := _with_stand_ins(body)) != body:
-        spans = _values_of(key, strict, at)
-    return spans
+def _with_value(key: str, members: list[_Member], body: bytes, value: bytes) -> bytes:
+    if members:
+        return _replaced([(member.start, member.end) for member in members], body, value)
+    at = _skip(body, body.index(b"{") + 1)
+    comma = b"" if body.startswith(b"}", at) else b","
+    return _replaced([(at, at)], body, b'"%b":%b%b' % (key.encode(), value, comma))
+
+
+def _without(members: list[_Member], body: bytes) -> bytes:
+    """Each member goes with the comma after it. The object's last goes with the one before."""
+    if not members:
+        return body
+    spans = [(member.key, _skip(body, member.end)) for member in members]
+    if not body.startswith(b"}", spans[-1][1]):
+        return _replaced(spans, body, b"")
+    head = _replaced(spans[:-1], body[: members[-1].key], b"").rstrip()
+    return head.removesuffix(b",") + body[members[-1].end :]
+
+
+def _replaced(spans: list[tuple[int, int]], body: bytes, new: bytes) -> bytes:
+    edges, view = [0, *(edge for span in spans for edge in span), len(body)], memoryview(body)
+    return new.join(view[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+
+
+def _members(key: str, body: bytes) -> list[_Member] | None:
+    if not (opening := _OPENING.match(body)):
+        return None
+    members = _strict_members(key, body, opening.end())
+    if members is None and (strict := _with_stand_ins(body)) != body:
+        members = _strict_members(key, strict, opening.end())
+    return members
 
 
 def _with_stand_ins(body: bytes) -> bytes:
@@ -58,19 +97,19 @@ def _with_stand_ins(body: bytes) -> bytes:
     return body
 
 
-def _values_of(wanted: str, body: bytes, at: int) -> list[tuple[int, int]] | None:
+def _strict_members(wanted: str, body: bytes, at: int) -> list[_Member] | None:
     """Every one: a key may be repeated, and engines differ on which counts."""
-    spans: list[tuple[int, int]] = []
+    members: list[_Member] = []
     for _ in range(MAX_KEYS + 1):
         if body.startswith(b"}", at):
-            return spans
+            return members
         key_end = _end_of(body, at) if body.startswith(b'"', at) else 0
         if not key_end or not (end := _end_of(body, start := _skip(body, key_end))):
             return None
         if _is_key(body, at, key_end, wanted):
-            spans.append((start, end))
-            if len(spans) == 1 and not _may_recur(wanted, body, end):
-                return spans  # the rest need not be read
+            members.append(_Member(at, start, end))
+            if len(members) == 1 and not _may_recur(wanted, body, end):
+                return members  # the rest need not be read
         at = _skip(body, end)
     return None
 

@@ -16,7 +16,7 @@ MAX_MODEL_NAME = 1024
 
 @dataclass(slots=True)
 class OutgoingBody:
-    """The client's bytes, but for the top-level fields that the picker has set."""
+    """The client's bytes, but for the fields that the picker has set."""
 
     data: bytes = b""
     editable: bool = False
@@ -25,7 +25,7 @@ class OutgoingBody:
     rewrite: str | None = None
     """The name of the rewrite that chose the model; empty if the header did."""
 
-    def set_field(self, key: str, value: str | int) -> bool:
+    def set_field(self, key: str, value: str | int | None) -> bool:
         """Whether that was possible."""
         return self.editable and self._take(with_field(self.data, key, value))
 
@@ -36,7 +36,7 @@ class OutgoingBody:
         return self._take(with_form_field(self.data, content_type, "model", name))
 
     def _take(self, data: bytes | None) -> bool:
-        if data:
+        if data and data is not self.data:
             self.data, self.edited = data, True
         return bool(data)
 
