@@ -23,6 +23,7 @@ from tests.support.internals import (
     MAX_KEYS,
     NoTokens,
     Question,
+    Vllm,
     get,
     parse_documents,
     with_field,
@@ -120,7 +121,7 @@ def test_a_body_of_countless_keys_is_neither_rewritten_nor_tokenized():
     assert with_field(body(MAX_KEYS), "model", "new").endswith(b'"new"}')
     assert with_field(body(MAX_KEYS + 2), "model", "new") is None
     with pytest.raises(NoTokens):
-        Question(make_request(body=body(300_000)))
+        Question(make_request(body=body(300_000)), Vllm())
 
 
 def test_aliases_of_a_long_text_are_counted_by_its_length():

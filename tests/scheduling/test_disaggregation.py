@@ -102,12 +102,12 @@ async def test_a_prefill_that_is_not_called_for_is_not_required():
 @pytest.mark.parametrize(
     ("parameters", "prompt", "status"),
     [
-        ({}, "short and new", 200),
-        ({}, LONG + "a little more", 200),
-        ({}, LONG + "y" * 4096, 412),
-        ({"promptTokens": 4000}, LONG + "y" * 4096, 200),
-        ({"judgeIfAvailable": False}, LONG + "y" * 4096, 200),
-        ({"judgeIfAvailable": False}, "short and new", 412),
+        ({"judgeIfAvailable": True}, "short and new", 200),
+        ({"judgeIfAvailable": True}, LONG + "a little more", 200),
+        ({"judgeIfAvailable": True}, LONG + "y" * 4096, 412),
+        ({"judgeIfAvailable": True, "promptTokens": 4000}, LONG + "y" * 4096, 200),
+        ({}, LONG + "y" * 4096, 200),
+        ({}, "short and new", 412),
     ],
     ids=lambda value: str(value)[-20:],
 )

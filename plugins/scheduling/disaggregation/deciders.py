@@ -40,7 +40,7 @@ class PrefixDeciderParams(Params):
     """Never prefill a prompt shorter than this."""
     prefix_match_info_producer_name: str = ""
     """The producer to read. The default is approx-prefix-cache-producer."""
-    judge_if_available: bool = True
+    judge_if_available: bool = False
     """Answer `prefer: if-available` with 412 just when the request would be prefilled."""
 
 
