@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from logging import Logger
+from pathlib import Path
 from random import Random
 from typing import Any, Protocol, TypeVar
 
@@ -24,6 +25,8 @@ class Host(Protocol):
     """The plugin's type, as the config spells it."""
     profiles: Sequence[str]
     """The names of the scheduling profiles."""
+    directory: Path | None
+    """Where the config file is, if the config came from a file."""
 
     @property
     def endpoints(self) -> Endpoints:

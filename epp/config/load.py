@@ -34,7 +34,7 @@ class LoadedConfig:
     config: PickerConfig
     report: Report
     directory: Path | None = None
-    """Where `module:Class` plugins are looked for, besides the import path."""
+    """Where the file is. `module:Class` plugins are looked for there, after the import path."""
     lenient: bool = False
     """Whether unknown plugin parameters are only warnings, as the old apiVersion ignored them."""
     rejected: set[str] = field(default_factory=set)
@@ -55,10 +55,15 @@ def load_config_text(
         loaded = load_config_file(DEFAULT_FILE, old_flags)
         loaded.report.warnings.append(Problem(source, 0, "", "is empty; using the default config"))
         return loaded
+    return load_document(only_document(documents, source), source, directory, old_flags)
+
+
+def only_document(documents: list[Any], source: str) -> Any:
+    """A config has its file to itself."""
     if len(documents) > 1:
         message = f"holds {len(documents)} YAML documents; keep only the {KIND}"
         raise ConfigError([Problem(source, getattr(documents[1], "line", 0), "", message)])
-    return load_document(documents[0], source, directory, old_flags)
+    return documents[0]
 
 
 def load_document(

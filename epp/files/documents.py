@@ -32,6 +32,10 @@ class Text(str):
     literal = False
     """Whether it is a `|` block, whose lines are the file's own, from the next one on."""
 
+    def place_in(self, source: str) -> tuple[str, int]:
+        """The name under which its problems are reported, and the number of its first line."""
+        return (source, self.line + 1) if self.literal else (f"{source}:{self.line} (text)", 1)
+
 
 def read_text(path: Path) -> str:
     """A file's text, in any encoding that an editor marks."""

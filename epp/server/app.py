@@ -17,7 +17,7 @@ from epp.admin.loop_lag import LoopLagMonitor
 from epp.admin.status import Status
 from epp.admin.web import application
 from epp.api import WatchedFile
-from epp.base.usage import UsageError, flag
+from epp.base.usage import UsageError
 from epp.core.loading.builder import build_pipeline
 from epp.core.metrics.shadow import ShadowTally
 from epp.core.pool.checks import HealthChecks
@@ -209,9 +209,6 @@ class App:
                 retry=settings.ha_retry_period,
                 name=settings.ha_lease_name,
             )
-        for name in ("ha_enable_leader_election", "metrics_endpoint_auth"):
-            if not self.api and name in settings.model_fields_set and getattr(settings, name):
-                log.warning("%s has no effect: the endpoints are not from Kubernetes", flag(name))
         await self._serve_metrics()
         health = grpc_server()
         add_unary(health, health_methods(self._ready, elected=bool(self._election)))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from epp.api import Discovery, PoolState
 from epp.base.usage import UsageError, flag
@@ -30,22 +31,37 @@ class PoolSource:
 async def open_source(
     settings: Settings, discovery: Discovery | None, stack: AsyncExitStack
 ) -> PoolSource:
-    if discovery and settings.endpoints:
-        raise UsageError("give --endpoints or the config's dataLayer.discovery, not both")
-    if settings.endpoint_selector and (discovery or settings.endpoints):
-        other = "the config's dataLayer.discovery" if discovery else flag("endpoints")
-        log.warning("--endpoint-selector has no effect with %s", other)
+    wanted = cluster_pool(settings, bool(discovery), partial(log.warning, "%s"))
     if discovery:
         return PoolSource(discovery.discover())
-    if settings.endpoints:
+    if wanted is None:
         return PoolSource(static_pool(settings.endpoints, settings.pool_namespace))
-    wanted = _wanted_pool(settings)
     try:
         api = await stack.enter_async_context(connect())
     except NoCluster as error:
         raise UsageError(f"{error}. Without a cluster, give --endpoints HOST:PORT,...") from None
     pool = ClusterPool(api, settings.pool_namespace, wanted, settings.pool_group)
     return PoolSource(pool.states(), lambda: pool.ready, api)
+
+
+def cluster_pool(
+    settings: Settings, discovers: bool, warn: Callable[[str], None]
+) -> str | PoolSpec | None:
+    """The pool to watch in Kubernetes, or None if the endpoints come from elsewhere.
+
+    `discovers` says whether the config has a discovery plugin.
+    """
+    if discovers and settings.endpoints:
+        raise UsageError("give --endpoints or the config's dataLayer.discovery, not both")
+    if not discovers and not settings.endpoints:
+        return _wanted_pool(settings)
+    if settings.endpoint_selector:
+        other = "the config's dataLayer.discovery" if discovers else flag("endpoints")
+        warn(f"--endpoint-selector has no effect with {other}")
+    for name in ("ha_enable_leader_election", "metrics_endpoint_auth"):
+        if name in settings.model_fields_set and getattr(settings, name):
+            warn(f"{flag(name)} has no effect: the endpoints are not from Kubernetes")
+    return None
 
 
 def _wanted_pool(settings: Settings) -> str | PoolSpec:

@@ -18,7 +18,7 @@ _DEFAULTS = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAM
 def start(stack: AsyncExitStack) -> "Spans | None":
     """Closing `stack` sends the last spans. A mistake here costs the traces, never the traffic."""
     try:
-        exporters = _exporters()
+        exporters = named_exporters()
         return _spans(exporters, stack) if exporters else None
     except ImportError as error:
         log.warning("no traces are made: install epp with its otel extra (%s)", error)
@@ -32,7 +32,8 @@ def _otlp(name: str) -> str:
     return get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
-def _exporters() -> set[str]:
+def named_exporters() -> set[str]:
+    """Those that the variables ask for. Raises ValueError for one that there is not."""
     if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return set()
     named = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp("ENDPOINT") else "")

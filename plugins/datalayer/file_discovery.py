@@ -1,6 +1,9 @@
 """Finds the endpoints in a file, and follows its changes."""
 
+import asyncio
+import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from pydantic import Field
 
@@ -13,7 +16,8 @@ class FileDiscoveryParams(Params):
     """The parameters of file-discovery."""
 
     path: str = Field(min_length=1)
-    """The YAML or JSON file that lists the endpoints."""
+    """The YAML or JSON file that lists the endpoints. A relative path is also tried beside the
+    config."""
     watch_file: bool = False
     """Whether changes to the file take effect without a restart."""
 
@@ -31,12 +35,17 @@ class FileDiscovery(Discovery):
         return self._problem
 
     async def discover(self) -> AsyncIterator[PoolState]:
-        file = WatchedFile(self.params.path)
+        file = WatchedFile(await asyncio.to_thread(self._find))
         yield self._state(await file.load(EndpointsFile))
         while self.params.watch_file:
             await file.changed()
             if usable := await self._reload(file):
                 yield self._state(usable)
+
+    def _find(self) -> Path:
+        path = Path(self.params.path)
+        beside = (self.host.directory or Path()) / path
+        return beside if os.path.exists(beside) and not os.path.exists(path) else path
 
     async def _reload(self, file: WatchedFile) -> EndpointsFile | None:
         self._problem = ""

@@ -35,11 +35,16 @@ REFUSED["gie15-requestattributereporter-readme.yaml"] = "apiVersion"
 LOADING = [r["file"] for r in ROWS if r["file"] not in REFUSED]
 
 
+def checked(name):
+    file = check.read_file(str(CONFIGS / name))
+    return file.errors, check.check_configs(file, (), required=True)
+
+
 @pytest.mark.parametrize("name", LOADING)
 def test_it_passes_and_prints_a_config_that_means_the_same(name):
-    outcome = check.check(str(CONFIGS / name))
-    assert outcome.errors == []
-    (built,) = outcome.pipelines
+    errors, pipelines = checked(name)
+    assert errors == []
+    (built,) = pipelines
     again = load_config_text(effective_yaml(built), "printed")
     assert build_pipeline(again, Runtime()).config == built.config
     # The charts declare scorers that their latency profile leaves out.
@@ -81,7 +86,7 @@ async def test_it_routes_a_request(name, caplog, monkeypatch):
 
 @pytest.mark.parametrize(("name", "cause"), REFUSED.items())
 def test_a_refusal_names_its_cause(name, cause):
-    said = "\n".join(map(str, check.check(str(CONFIGS / name)).errors))
+    said = "\n".join(map(str, checked(name)[0]))
     if cause == "custom-scorer":
         assert "unknown plugin type custom-scorer" in said
     elif cause == "apiVersion":

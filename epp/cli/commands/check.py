@@ -1,57 +1,39 @@
-"""`epp check`: what the picker would say of a config, without starting it."""
+"""`epp check`: what the picker would say of a config or a deployment, without starting it."""
 
 import json
 import sys
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict
 
 from pydantic import Field
 
-from epp.api import ConfigError
+from epp.base.text import printable
 from epp.base.usage import UsageError
-from epp.config.load import LoadedConfig, load_config_text, load_document
-from epp.config.manifests import find_configs
-from epp.config.schema import KIND
-from epp.core.loading.builder import build_pipeline
-from epp.core.runtime import Runtime
-from epp.core.scheduling.pipeline import Pipeline
-from epp.files.documents import MAX_BYTES, decode, parse_documents, read_text
-from epp.files.problems import Problem
 from epp.server.effective import effective_yaml
 
+from ..checking.configs import check_configs
+from ..checking.files import CheckedFile, manifests_in, read_file
+from ..checking.pickers import Picker, find_pickers
+from ..checking.pool_objects import check_pool_objects
+from ..checking.start import try_start
+from ..checking.verdict import judge
 from ..flags import Flags
 
 
 class CheckFlags(Flags):
-    """Check configs offline: `epp check FILE...`, where - is standard input.
+    """Check configs and deployments offline: `epp check FILE...`, where - is standard input.
 
-    A file is an EndpointPickerConfig, or a manifest or Helm values that hold some.
-    The status is 1 if any has an error.
+    A file is an EndpointPickerConfig, Helm values that hold some, or rendered manifests. If those
+    have a picker's container, the last line says whether changing its image to ours is enough.
+    The status is 1 if any file has an error.
     """
 
     arguments_field = "files"
     files: list[str] = Field(default_factory=list)
     json: bool = False  # type: ignore[assignment]
-    """Print a list of {"file", "ok", "errors", "warnings"}."""
+    """Print a list of {"file", "ok", "errors", "warnings"}, with "verdict" where a picker is."""
     print: bool = False
-    """Print the effective config, in today's spelling and with its defaults."""
-
-
-@dataclass
-class Outcome:
-    """What checking one file found."""
-
-    file: str
-    errors: list[Problem] = field(default_factory=list)
-    warnings: list[Problem] = field(default_factory=list)
-    pipelines: list[Pipeline] = field(default_factory=list)
-
-    def build(self, loaded: LoadedConfig) -> None:
-        try:
-            self.pipelines.append(build_pipeline(loaded, Runtime()))
-        except ConfigError as error:
-            self.errors += error.problems
-        self.warnings += sorted(loaded.report.warnings)
+    """Check the configs alone, and print them in today's spelling and with their defaults."""
 
 
 def main(flags: CheckFlags) -> int:
@@ -59,58 +41,50 @@ def main(flags: CheckFlags) -> int:
         raise UsageError("name a file to check, or - for standard input")
     if flags.json and flags.print:
         raise UsageError("give --json or --print, not both")
-    outcomes = [check(file) for file in flags.files]
+    files = [read_file(name) for name in flags.files]
+    pickers = [] if flags.print else _check_deployment(files)
+    read_by_pickers = {id(picker.config_text) for picker in pickers}
+    pipelines = [p for f in files for p in check_configs(f, read_by_pickers, required=not pickers)]
+    failed = any(file.errors for file in files)
     if flags.json:
-        print(json.dumps([_summary(outcome) for outcome in outcomes], indent=2))
-    else:
-        for outcome in outcomes:
-            print(*_lines(outcome), sep="\n", file=sys.stderr if flags.print else sys.stdout)
-    failed = any(outcome.errors for outcome in outcomes)
+        print(json.dumps([_summary(file, files, pickers) for file in files], indent=2))
+        return int(failed)
+    lines = [line for file in files for line in _lines(file)]
+    if pickers:
+        lines += judge(pickers, files).lines()
+    print(*map(printable, lines), sep="\n", file=sys.stderr if flags.print else sys.stdout)
     if flags.print and not failed:
-        print("---\n".join(effective_yaml(p) for o in outcomes for p in o.pipelines), end="")
+        print("---\n".join(map(effective_yaml, pipelines)), end="")
     return int(failed)
 
 
-def check(file: str) -> Outcome:
-    outcome = Outcome(file)
-    source, directory = ("<stdin>", Path()) if file == "-" else (file, Path(file).parent)
-    try:
-        if file == "-":
-            text = decode(sys.stdin.buffer.read(MAX_BYTES + 1), source)
-        else:
-            text = read_text(Path(file))
-        documents = parse_documents(text, source)
-        configs = list(find_configs(documents, source))
-        if not configs:
-            if documents and not any(isinstance(d, dict) and "plugins" in d for d in documents):
-                raise ConfigError([Problem(source, 0, "", f"holds nothing of the kind {KIND}")])
-            outcome.build(load_config_text(text, source, directory))
-    except ConfigError as error:
-        outcome.errors += error.problems
-        return outcome
-    for found in configs:
-        if isinstance(found, Problem):
-            outcome.errors.append(found)
-            continue
-        try:
-            outcome.build(load_document(found.document, found.source, directory))
-        except ConfigError as error:
-            outcome.errors += error.problems
-    return outcome
+def _check_deployment(files: Sequence[CheckedFile]) -> list[Picker]:
+    """The files are read as one, since a picker's ConfigMap may be in another."""
+    manifests = [each for file in files for each in manifests_in(file, file.documents)]
+    if pickers := list(find_pickers(manifests)):
+        for picker in pickers:
+            try_start(picker)
+        check_pool_objects(pickers, manifests)
+    return pickers
 
 
-def _summary(outcome: Outcome) -> dict[str, object]:
-    return {
-        "file": outcome.file,
-        "ok": not outcome.errors,
-        "errors": list(map(str, outcome.errors)),
-        "warnings": list(map(str, outcome.warnings)),
+def _summary(
+    file: CheckedFile, files: Sequence[CheckedFile], pickers: Sequence[Picker]
+) -> dict[str, object]:
+    summary: dict[str, object] = {
+        "file": file.name,
+        "ok": not file.errors,
+        "errors": list(map(str, file.errors)),
+        "warnings": list(map(str, file.warnings)),
     }
+    if any(picker.container.workload.file is file for picker in pickers):
+        summary["verdict"] = asdict(judge(pickers, files))
+    return summary
 
 
-def _lines(outcome: Outcome) -> list[str]:
+def _lines(file: CheckedFile) -> list[str]:
     return [
-        *(f"error: {problem}" for problem in outcome.errors),
-        *(f"warning: {problem}" for problem in outcome.warnings),
-        f"{outcome.file}: {'failed' if outcome.errors else 'ok'}",
+        *(f"error: {problem}" for problem in file.errors),
+        *(f"warning: {problem}" for problem in file.warnings),
+        f"{file.name}: {'failed' if file.errors else 'ok'}",
     ]

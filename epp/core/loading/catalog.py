@@ -43,6 +43,7 @@ class Catalog:
     def __init__(self, loaded: LoadedConfig, runtime: Runtime) -> None:
         self.runtime = runtime
         self.profiles = [p.name for p in loaded.config.scheduling_profiles] or ["default"]
+        self.directory = loaded.directory
         self.built: dict[str, Plugin] = {}
         self.slots: dict[tuple[Key[Any], str], Slot[Any]] = {}
         self.written: list[tuple[Key[Any], str]] = []
@@ -132,7 +133,7 @@ class Catalog:
         at = (*entry.at, "parameters")
         self._building.append(name)
         try:
-            cls = plugin_class(entry.type, self._loaded.directory)
+            cls = plugin_class(entry.type, self.directory)
             check_class(cls)
             for warning in never_called(cls):
                 self._report.warn(entry.at, f"{name}: {warning}")
@@ -196,6 +197,7 @@ class _Host:
         self.fresh_since = catalog.runtime.pool.fresh_since
         self.watch_pods = catalog.runtime.pods.watch
         self.profiles: Sequence[str] = catalog.profiles
+        self.directory = catalog.directory
 
     @property
     def endpoints(self) -> Endpoints:
