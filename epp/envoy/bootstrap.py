@@ -197,31 +197,26 @@ class Bootstrap:
             "max_outbound_frames": 100 * _MAX_STREAMS,
             "max_outbound_control_frames": 10 * _MAX_STREAMS,
         }
-        return picker_cluster(
-            _PICKER_CLUSTER, self.picker_address, self.picker_port, self.picker_tls, http2
+        cluster = _cluster(
+            _PICKER_CLUSTER,
+            breakers={},
+            protocol={"explicit_http_config": {"http2_protocol_options": http2}},
+            load_assignment=load_assignment(
+                _PICKER_CLUSTER, [(self.picker_address, self.picker_port)]
+            ),
         )
-
-
-def picker_cluster(name: str, address: str, port: int, with_tls: bool, http2: Config) -> Config:
-    """The cluster of one picker's ext_proc port. `address` may be a DNS name."""
-    cluster = _cluster(
-        name,
-        breakers={},
-        protocol={"explicit_http_config": {"http2_protocol_options": http2}},
-        load_assignment=load_assignment(name, [(address, port)]),
-    )
-    try:
-        ip_address(address)
-    except ValueError:
-        cluster |= {"type": "STRICT_DNS", "dns_lookup_family": "V4_PREFERRED"}
-    if with_tls:
-        # The picker's default certificate is self-signed, so there is nothing to verify.
-        cluster["transport_socket"] = extension(
-            "envoy.transport_sockets.tls",
-            "transport_sockets.tls.v3.UpstreamTlsContext",
-            common_tls_context={"alpn_protocols": ["h2"]},
-        )
-    return cluster
+        try:
+            ip_address(self.picker_address)
+        except ValueError:
+            cluster |= {"type": "STRICT_DNS", "dns_lookup_family": "V4_PREFERRED"}
+        if self.picker_tls:
+            # The picker's default certificate is self-signed, so there is nothing to verify.
+            cluster["transport_socket"] = extension(
+                "envoy.transport_sockets.tls",
+                "transport_sockets.tls.v3.UpstreamTlsContext",
+                common_tls_context={"alpn_protocols": ["h2"]},
+            )
+        return cluster
 
 
 def _virtual_host(max_body_bytes: int, most_retries: int, first_byte_timeout: float) -> Config:

@@ -1,23 +1,29 @@
-"""The filter and the cluster by which an Envoy tells a shadow of each request.
+"""The filter by which an Envoy tells a shadow of each request.
 
-Even in observability mode, Envoy holds up a request while its buffers towards the processor are
-over their limits. So those limits are out of reach here, and a shadow that falls behind loses its
-connection first. docs/shadow.md explains each setting.
+It uses Envoy's google_grpc client. With envoy_grpc, even in observability mode, Envoy pauses a
+request while the processor does not read, or while it is still connecting to it.
 """
 
-from .bootstrap import picker_cluster
+from epp.base.network import host_port
+
 from .typed import Config, extension
 
-CLUSTER = "epp-shadow"
-_OUT_OF_REACH = 2**31 - 1
 
-
-def shadow_filter() -> Config:
+def shadow_filter(address: str, port: int, ca_file: str) -> Config:
+    """With `ca_file`, a path where Envoy runs, it uses TLS and verifies the shadow."""
+    client: Config = {
+        "target_uri": f"dns:///{host_port(address, port)}",
+        "stat_prefix": "shadow",
+        # By default, a shadow that has come back may wait two minutes for its first request.
+        "channel_args": {"args": {"grpc.max_reconnect_backoff_ms": {"int_value": 2000}}},
+    }
+    if ca_file:
+        client["channel_credentials"] = {"ssl_credentials": {"root_certs": {"filename": ca_file}}}
     return extension(
         # Not ext_proc's usual name, or a route's settings for the real picker would apply to it.
         "epp.shadow",
         "filters.http.ext_proc.v3.ExternalProcessor",
-        grpc_service={"envoy_grpc": {"cluster_name": CLUSTER}},
+        grpc_service={"google_grpc": client},
         stat_prefix="shadow",
         observability_mode=True,
         failure_mode_allow=True,
@@ -34,13 +40,3 @@ def shadow_filter() -> Config:
             "forwarding_namespaces": {"untyped": ["envoy.lb", "envoy.lb.subset_hint"]}
         },
     )
-
-
-def shadow_cluster(address: str, port: int, with_tls: bool) -> Config:
-    http2 = {
-        "initial_stream_window_size": _OUT_OF_REACH,  # also the limit of a stream's send buffer
-        "max_outbound_frames": 10_000,  # of up to 16 KiB each; past this, Envoy hangs up
-        "connection_keepalive": {"interval": "1s", "timeout": "3s"},
-    }
-    cluster = picker_cluster(CLUSTER, address, port, with_tls, http2)
-    return {**cluster, "per_connection_buffer_limit_bytes": _OUT_OF_REACH}

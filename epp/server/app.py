@@ -126,6 +126,8 @@ class App:
             upload_timeout=settings.upload_timeout,
             spans=tracing.start(stack) if settings.tracing else None,
         )
+        if settings.shadow and options.spans:
+            log.warning("a shadow makes no spans, since they would join the real requests' traces")
         budget = BodyBudget(settings.max_body_size, settings.max_buffered_size)
         self._service = ExtProcService(self.runner, options, budget)
         self.runtime.telemetry.samplers.append(self._service.sample)

@@ -23,6 +23,11 @@ def shadow_settings(settings: Settings) -> Settings:
     for name, why in _SHARED.items():
         if getattr(settings, name) != defaults[name]:
             log.warning("%s has no effect with --shadow: %s", flag(name), why)
+    if settings.secure_serving and not settings.cert_path:
+        log.warning(
+            "the filter of epp shadow-filter cannot verify a self-signed certificate; "
+            "give --cert-path, or --secure-serving=false"
+        )
     return settings.model_copy(update=defaults)
 
 

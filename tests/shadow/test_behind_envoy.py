@@ -1,7 +1,9 @@
 """A shadow behind a real Envoy, with a second picker as the router."""
 
+import asyncio
 import signal
 import socket
+from functools import partial
 
 import aiohttp
 import pytest
@@ -9,17 +11,19 @@ import yaml
 from playwright.async_api import async_playwright, expect
 
 from tests.support.backend import USAGE, event, streamed
-from tests.support.internals import UpFlags, UsageError, read_trace, run_command
+from tests.support.certificates import Authority
+from tests.support.internals import POOL_CLUSTER, UpFlags, UsageError, read_trace, run_command
 from tests.support.plugins import config_text, entry
 from tests.support.stack import Picker, Stack, chat, connection_manager, replace_file
 from tests.support.store import SYNCED
 from tests.support.waiting import program, until
 
 RESULTS = "llm_d_epp_shadow_requests_total"
+PLAINTEXT = "--secure-serving=false"
 EVENTS = [event({"choices": [{"text": "x"}]})] * 3 + [event({"usage": USAGE})]
 
 
-async def start(stack, capsys, *flags):
+async def start(stack, capsys, *flags, printing=()):
     """The router goes round robin. Envoy has what `epp shadow-filter` prints."""
     backends = [await stack.add_backend() for _ in range(2)]
     endpoints = f"--endpoints={','.join(b.address for b in backends)}"
@@ -29,12 +33,11 @@ async def start(stack, capsys, *flags):
     policy = f"--config-text={config_text('round-robin-picker')}"
     stack.picker = await stack.start_picker(endpoints, policy, f"--eds-file={stack.eds_file}")
     await shadow.started()
-    run_command("shadow-filter", [f"--grpc-port={shadow.grpc_port}"])
+    run_command("shadow-filter", [f"--grpc-port={shadow.grpc_port}", *printing])
     printed = yaml.safe_load(capsys.readouterr().out)
 
     def paste(config):
-        connection_manager(config)["http_filters"][-1:-1] = printed["http_filters"]
-        config["static_resources"]["clusters"] += printed["clusters"]
+        connection_manager(config)["http_filters"][-1:-1] = printed
 
     await stack.start_envoy(stack.picker.grpc_port, paste)
     stack.script(streamed(*EVENTS, pause=0.005))
@@ -55,7 +58,7 @@ async def test_it_reports_and_records_and_leaves_the_real_pickers_things_alone(t
         syncer = entry("redis-state-syncer", url=f"redis://127.0.0.1:{store.getsockname()[1]}")
         config.write_text(config_text("prefix-cache-scorer", syncer, dataLayer=SYNCED))
         shared = f"--eds-file={hosts}", "--ha-enable-leader-election", f"--config-file={config}"
-        shadow = await start(stack, capsys, f"--record-trace={trace}", *shared)
+        shadow = await start(stack, capsys, PLAINTEXT, f"--record-trace={trace}", *shared)
         replace_file(config, config.read_text() + "\n")
         shadow.process.send_signal(signal.SIGHUP)
         await until(lambda: "reloaded" in shadow.log)
@@ -94,24 +97,27 @@ async def test_it_reports_and_records_and_leaves_the_real_pickers_things_alone(t
 
 
 async def test_requests_pass_while_it_is_frozen_and_after_its_death(tmp_path, capsys):
+    authority = Authority(tmp_path)
+    for file, name in zip(authority.issue("127.0.0.1"), ("tls.crt", "tls.key"), strict=True):
+        file.rename(tmp_path / name)
     async with Stack(tmp_path, full_duplex=True, transport="grpcio") as stack:
-        shadow = await start(stack, capsys)
-        await passes_whole(stack)
-        await shadow.reaches(RESULTS, 1)
+        verifying = [f"--ca-file={authority.file}"]
+        shadow = await start(stack, capsys, f"--cert-path={tmp_path}", printing=verifying)
 
-        shadow.process.send_signal(signal.SIGSTOP)
-        for text in (None, "x" * (20 << 20), None):  # more than Envoy's default buffers hold
-            await passes_whole(stack, text)
-        assert max(len(seen.body) for seen in stack.seen) > 20 << 20
-        assert not await envoy_paused(stack)
-        shadow.process.send_signal(signal.SIGCONT)
-
-        async def compares_again():
+        async def compares_more_than(count):
             await passes_whole(stack)
-            return await shadow.metric(RESULTS) > 4
+            return await shadow.metric(RESULTS) > count
 
-        await until(compares_again)
-        await shadow.idle()
+        # Envoy pauses in two ways: while it connects, and while the shadow does not read.
+        for size in (200_000, 20 << 20):
+            compared = await shadow.metric(RESULTS)
+            shadow.process.send_signal(signal.SIGSTOP)
+            for text in ("x" * size, None):
+                await asyncio.wait_for(passes_whole(stack, text), 20)
+            assert not await paused_a_response(stack)
+            shadow.process.send_signal(signal.SIGCONT)
+            await until(partial(compares_more_than, compared))
+            await shadow.idle()
 
         dying = streamed(*EVENTS)
 
@@ -124,9 +130,10 @@ async def test_requests_pass_while_it_is_frozen_and_after_its_death(tmp_path, ca
             await passes_whole(stack)
 
 
-async def envoy_paused(stack):
-    """Whether it ever stopped reading a client or a server for the shadow's sake."""
-    url = f"http://127.0.0.1:{stack.envoy.admin_port}/stats?filter=epp-shadow.*backed_up_total"
+async def paused_a_response(stack):
+    """Whether Envoy ever stopped reading from a model server."""
+    stat = f"cluster.{POOL_CLUSTER}.upstream_flow_control_paused_reading_total"
+    url = f"http://127.0.0.1:{stack.envoy.admin_port}/stats?filter={stat}"
     async with aiohttp.request("GET", url) as reply:
         return int((await reply.text()).split()[-1]) > 0
 
