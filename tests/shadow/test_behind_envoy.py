@@ -14,7 +14,7 @@ from tests.support.backend import USAGE, event, streamed
 from tests.support.certificates import Authority
 from tests.support.internals import POOL_CLUSTER, UpFlags, UsageError, read_trace, run_command
 from tests.support.plugins import config_text, entry
-from tests.support.stack import Picker, Stack, chat, connection_manager, replace_file
+from tests.support.stack import Picker, Stack, chat, connection_manager
 from tests.support.store import SYNCED
 from tests.support.waiting import program, until
 
@@ -35,6 +35,8 @@ async def start(stack, capsys, *flags, printing=()):
     await shadow.started()
     run_command("shadow-filter", [f"--grpc-port={shadow.grpc_port}", *printing])
     printed = yaml.safe_load(capsys.readouterr().out)
+    # Or on a busy machine, Envoy might drop a request that it has not yet sent.
+    printed[0]["typed_config"]["deferred_close_timeout"] = "60s"
 
     def paste(config):
         connection_manager(config)["http_filters"][-1:-1] = printed
@@ -59,15 +61,13 @@ async def test_it_reports_and_records_and_leaves_the_real_pickers_things_alone(t
         config.write_text(config_text("prefix-cache-scorer", syncer, dataLayer=SYNCED))
         shared = f"--eds-file={hosts}", "--ha-enable-leader-election", f"--config-file={config}"
         shadow = await start(stack, capsys, PLAINTEXT, f"--record-trace={trace}", *shared)
-        replace_file(config, config.read_text() + "\n")
         shadow.process.send_signal(signal.SIGHUP)
         await until(lambda: "reloaded" in shadow.log)
 
-        for conversation in range(3):  # each second turn goes to the wrong server
-            for _ in range(2):
-                await passes_whole(stack, f"{conversation} " * 4096)
-                await shadow.idle()
-        assert await shadow.metric(RESULTS) == 6
+        for sent in range(6):  # each prompt comes twice, and then goes to the other server
+            await passes_whole(stack, f"{sent // 2} " * 4096)
+            await shadow.reaches(RESULTS, sent + 1)
+        await shadow.idle()
         assert await shadow.metric(RESULTS, result="different") == 3
         found = (await shadow.get("/debug/state?match=shadow:different")).json()
         assert len(found["decisions"]) == 3

@@ -120,7 +120,7 @@ from epp_plugins.requestcontrol.prefix.precise.params import PodDiscovery
 from epp_plugins.requestcontrol.prefix.precise.sources import Directory, Ports
 from epp_plugins.requestcontrol.prefix.sessions import Sessions
 from epp_plugins.requestcontrol.tokens import engines
-from epp_plugins.requestcontrol.tokens.producer import MAX_MEDIA_TOKENS
 from epp_plugins.requestcontrol.tokens.params import Vllm
+from epp_plugins.requestcontrol.tokens.producer import MAX_MEDIA_TOKENS
 from epp_plugins.requestcontrol.tokens.routes import NoTokens, Question
 from epp_plugins.scheduling import session_bindings
