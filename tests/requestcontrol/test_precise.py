@@ -8,7 +8,7 @@ import pytest
 from epp.api import Endpoint, Rejected
 from tests.support.backend import USAGE, Backend, fixed
 from tests.support.flights import Rig
-from tests.support.internals import PodDiscovery, Ports
+from tests.support.internals import PodDiscovery, Ports, feed
 from tests.support.kv_events import Publisher, free_port, removed, stored
 from tests.support.plugins import entry, pipeline, started_runner
 from tests.support.waiting import until
@@ -246,7 +246,8 @@ async def test_a_prompt_whose_every_block_is_held_scores_one(fleet):
     assert scores == (1,)
 
 
-async def test_an_endpoint_that_the_selector_leaves_out_is_not_followed(fleet, caplog):
+async def test_an_endpoint_that_the_selector_leaves_out_is_not_followed(fleet, caplog, monkeypatch):
+    monkeypatch.setattr(feed, "RELABEL", 0.05)
     await fleet.start("pods")
     await fleet.publish(FIRST, SECOND)
     ports = {"socketPort": fleet.engine.port, "snapshotSocketPort": 1}
@@ -256,7 +257,7 @@ async def test_an_endpoint_that_the_selector_leaves_out_is_not_followed(fleet, c
     await fleet.holds(0)
     assert "no endpoint matches the podLabelSelector role=prefill" in caplog.text
     fleet.rig.endpoints[0].labels = {"role": "prefill"}
-    fleet.rig.set_pool([*fleet.rig.endpoints, Endpoint("b", "127.0.0.1", fleet.backend.port)])
+    fleet.rig.set_pool(fleet.rig.endpoints)  # no endpoint comes or goes
     await fleet.engine.subscribed()
     await fleet.publish(FIRST)
     await fleet.holds(2)

@@ -111,6 +111,7 @@ from epp_plugins.requestcontrol.access_log import line_file
 from epp_plugins.requestcontrol.latency.model import LatencyModel, Line, Server
 from epp_plugins.requestcontrol.prefix.blocks import growing_chain
 from epp_plugins.requestcontrol.prefix.mirror import Mirror
+from epp_plugins.requestcontrol.prefix.precise import feed
 from epp_plugins.requestcontrol.prefix.precise.asking import get
 from epp_plugins.requestcontrol.prefix.precise.events import Malformed, decode_batch, decode_event
 from epp_plugins.requestcontrol.prefix.precise.index import Index

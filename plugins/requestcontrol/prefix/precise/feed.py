@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import zmq
@@ -21,6 +21,8 @@ HANDOVER = 1.0
 """Seconds for which the sockets wait for the next instance."""
 QUIET = 10.0
 """Seconds without events after which a pod is asked whether any were missed."""
+RELABEL = 5.0
+"""Seconds between two looks at the endpoints' labels, whose changes no hook announces."""
 _REPLAY_TIMEOUT = 2.0
 _RETRY = 0.5
 _REPLAY_QUEUE = 10_001  # all that vLLM keeps: it drops what a slow reader has no room for
@@ -77,6 +79,12 @@ class Feed:
                 for endpoint in wanted - followers.keys():
                     follow = partial(self._follow, self._ports[endpoint])
                     followers[endpoint] = group.create_task(self._persist(follow))
+                await self._until_changed()
+
+    async def _until_changed(self) -> None:
+        selects = self._config.pod_discovery_config.pod_label_selector
+        with suppress(TimeoutError):
+            async with asyncio.timeout(RELABEL if selects else None):
                 await self.pool_changed.wait()
 
     def _read_pool(self) -> None:
