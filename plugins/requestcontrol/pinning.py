@@ -10,6 +10,8 @@ PIN_HEADER = "x-llm-d-pin-host-port"
 class EndpointPinScreener(Plugin):
     """Send a request only to the endpoint whose ip:port is in x-llm-d-pin-host-port."""
 
+    _screens_out = f"not the one that {PIN_HEADER} names"
+
     def screen(self, request: Request, endpoints: Endpoints) -> Endpoints:
         pin = request.headers.get(PIN_HEADER, "").strip()
         if not pin:

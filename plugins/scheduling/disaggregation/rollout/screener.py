@@ -21,6 +21,7 @@ class RolloutScreener(Plugin):
 
     params: RolloutParams
     screens_last = True
+    _screens_out = "not of the revision that this request must use"
 
     def setup(self) -> None:
         host = self.host
