@@ -98,6 +98,8 @@ class Plugin:
     """Internal: whether `run` opens sockets to the endpoints. The simulator then skips it."""
     _screens_out = ""
     """Internal: what an explanation says of the endpoints that `screen` drops."""
+    _if_unread = ""
+    """Internal: for a plugin that only writes shared data, the advice if no other reads that."""
 
     def __init__(self, name: str, params: Params, host: Host) -> None:
         self.name = name

@@ -66,6 +66,10 @@ class ProgramAwareFairness(api.FairnessPolicy):
         self._programs = self.host.keep(OrderedDict[int, _Program])  # by hash: an id may be long
         self._running = api.Slot[tuple[_Program, int]]()  # with a guess at the prompt's tokens
         self._by_service = self.params.strategy == "las"
+        others = "turnPriority" if self._by_service else "las"
+        for key in self.params.model_dump(by_alias=True, exclude_defaults=True):
+            if key.startswith(others):
+                self.host.log.warning("%s has no effect under this strategy; remove it", key)
 
         def gauge(name: str, text: str, *labels: str) -> api.Metric:
             name = f"llm_d_epp_program_aware_{name}"

@@ -50,7 +50,12 @@ class InFlightLoadProducer(api.Producer):
         self._match = host.reads(
             api.PREFIX_MATCH, self.params.prefix_match_info_producer_name, optional=True
         )
-        self._expected = host.reads(EXPECTED_OUTPUT, optional=True)
+        if self.params.add_estimated_output_tokens:
+            self._expected = host.reads(EXPECTED_OUTPUT, optional=True)
+        else:
+            given = self.params.model_dump(by_alias=True, exclude_none=True)
+            for key in sorted(given.keys() & {"outputRatio", "maxEstimatedOutputTokens"}):
+                host.log.warning("%s has no effect; set addEstimatedOutputTokens: true", key)
         self._output = host.writes(api.IN_FLIGHT_LOAD)
         self._load = host.keep(dict[api.Endpoint, int])
         self._peers = host.keep(dict[api.Endpoint, int])  # their part of the load

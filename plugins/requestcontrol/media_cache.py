@@ -1,6 +1,6 @@
 """Routing to where an image, a video or a sound has already been encoded."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from itertools import islice
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ class MediaCacheProducer(api.Producer):
     """Guess which media each endpoint has encoded from the requests that were sent to it."""
 
     params: MediaCacheParams
+    _if_unread = "add an mm-embeddings-cache-scorer, which reads the producer of the default name"
 
     def setup(self) -> None:
         megabytes = max(0, self.params.cache_size_in_mb_per_server) or _DEFAULT_MEGABYTES
@@ -83,8 +84,9 @@ class MediaCacheProducer(api.Producer):
             self._queries.labels(*self._labels, kind).add()
         for endpoint, held in match.held.items():
             self._hit_ratio.observe(len(held) / len(match.items))
-            for item in held:
-                self._hits.labels(*self._labels, match.items[item], _pod(endpoint)).add()
+            if held and endpoint in self._caches:  # or its series would come back for good
+                for kind, hits in Counter(map(match.items.__getitem__, held)).items():
+                    self._hits.labels(*self._labels, kind, _pod(endpoint)).add(hits)
 
     def on_endpoint_added(self, endpoint: api.Endpoint) -> None:
         self._caches.setdefault(endpoint, OrderedDict())

@@ -21,6 +21,7 @@ _FORCING_CHOICES = ("required", "function", "any", "tool")
 class OutputLengthBucket(api.Plugin):
     """Have inflight-load-producer expect long answers of reasoning, and short ones of tools."""
 
+    _if_unread = "declare an inflight-load-producer with addEstimatedOutputTokens: true"
     body_fields = (
         _THINKING,
         _THINKING_TYPE,

@@ -124,7 +124,6 @@ def test_the_effective_config_builds_itself():
     [
         (["queue-scorer"], {"schedulingProfiles": [{"name": "p"}]}, "queue-scorer is not used"),
         (["round-robin-fairness-policy"], {}, "list it in flowControl"),
-        (["outlen-bucket"], {}, "has no effect without an inflight-load-producer"),
         ([entry("utilization-detector", inFlightLoadProducerName="x")], {}, "no plugin is called"),
         (["sglanghttp-parser"], {}, "list it in requestHandler.parsers"),
         ([], {"requestHandler": {"parsers": refs("openai-parser")}}, "the Go picker answers 400"),

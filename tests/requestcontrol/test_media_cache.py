@@ -1,6 +1,7 @@
+import asyncio
 import json
 
-from epp.api import Request
+from epp.api import Key, Producer, Request
 from tests.support.flights import Rig
 from tests.support.internals import Flight
 from tests.support.plugins import endpoint, entry
@@ -48,3 +49,30 @@ async def test_an_endpoint_that_leaves_is_forgotten():
     assert not rig.counts("encoder_cache_hits_total")
     rig.set_pool([a, b])
     assert await scores(rig, "x") == [0, 0]
+
+
+class Pause(Producer):
+    """Holds a request once its media have been matched."""
+
+    timeout = 30
+
+    def setup(self):
+        self.host.reads(Key("media match", "mm-embeddings-cache-producer"))
+
+    async def produce(self, request, endpoints):
+        await self.resume.wait()
+
+
+async def test_an_endpoint_that_leaves_while_a_request_waits_gets_no_series_back():
+    rig = Rig(SCORER, entry(f"{__name__}:Pause", "pause"))
+    a, b = rig.endpoints
+    resume = rig.runner.pipeline.plugins["pause"].resume = asyncio.Event()
+    resume.set()
+    await scores(rig, "x", to=a)
+    resume.clear()
+    waiting = asyncio.ensure_future(scores(rig, "x"))
+    await asyncio.sleep(0.01)
+    rig.set_pool([b])
+    resume.set()
+    assert await waiting == [0]
+    assert not rig.counts("encoder_cache_hits_total")

@@ -33,7 +33,6 @@ _STEPS = (
     parameters.move_session_header,
     parameters.rename_cache_size,
     parameters.drop_ignored,
-    parameters.warn_of_unread_buckets,
     parameters.keep_old_defaults,
     precise.upgrade,
     prefix.upgrade,

@@ -61,14 +61,6 @@ def drop_ignored(config: OldConfig) -> None:
             config.ignore(plugin.section("parameters"), key, reason)
 
 
-def warn_of_unread_buckets(config: OldConfig) -> None:
-    readers = config.plugins("inflight-load-producer")
-    if not any(r.section("parameters").read("addEstimatedOutputTokens") for r in readers):
-        for plugin in config.plugins("outlen-bucket"):
-            needed = "an inflight-load-producer with addEstimatedOutputTokens: true"
-            config.warn(plugin.at, f"has no effect without {needed}")
-
-
 def keep_old_defaults(config: OldConfig) -> None:
     for plugin in config.plugins(*_OLD_DEFAULTS) if config.old_version else ():
         known, defaults = _OLD_DEFAULTS[plugin.text("type")]

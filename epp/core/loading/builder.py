@@ -244,12 +244,15 @@ class _Builder:
             (api.Discovery,): "dataLayer.discovery",
             (api.Syncer,): "dataLayer.crossReplicaSyncerPluginRef",
         }
+        read = {name for inputs in self.catalog.inputs.values() for name in inputs}
         for plugin in self.declared:
+            at = self.catalog.entries[plugin.name].at
+            if plugin._if_unread and plugin.name not in read:
+                self.report.warn(at, f"{plugin.name} is not used; {plugin._if_unread}")
             if plugin.name in self.catalog.used or isinstance(plugin, api.Producer):
                 continue
             for roles, place in places.items():
                 if isinstance(plugin, roles):
-                    at = self.catalog.entries[plugin.name].at
                     self.report.warn(at, f"{plugin.name} is not used; list it in {place}")
 
     def _prefix_match(self) -> api.Slot[api.PrefixMatch]:

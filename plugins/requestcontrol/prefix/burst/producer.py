@@ -17,6 +17,7 @@ class BurstPrefixProducer(api.Producer):
     """Gather requests for a moment, and steer those that share a prompt to one endpoint."""
 
     params: BurstParams
+    _if_unread = "name it in a prefix-cache-scorer's prefixMatchInfoProducerName"
 
     def setup(self) -> None:
         self._tokens = self.host.reads(api.TOKENS)
