@@ -55,6 +55,8 @@ def python_names():
             for member, value in vars(thing).items():
                 if inspect.isfunction(value):
                     yield f"{path}.{member}({parameters(value)})"
+                elif isinstance(value, classmethod):
+                    yield f"{path}.{member}({parameters(getattr(thing, member))})"
                 elif isinstance(value, property):
                     yield f"{path}.{member}"
 

@@ -19,7 +19,7 @@ from .data import (
     Slot,
     Tokens,
 )
-from .endpoint import Endpoint, Endpoints, Pod, PoolState, Reading
+from .endpoint import ROLE_LABEL, Endpoint, Endpoints, Pod, PoolState, Reading
 from .flow import (
     FairnessPolicy,
     FlowHead,
@@ -54,6 +54,7 @@ __all__ = [
     "IN_FLIGHT_LOAD",
     "LATENCY",
     "PREFIX_MATCH",
+    "ROLE_LABEL",
     "SESSION_ID",
     "TOKENS",
     "Answered",

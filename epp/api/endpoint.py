@@ -12,6 +12,7 @@ from epp.base.network import host_port
 from .rewrites import RewriteRule
 
 ROLE_LABEL = "llm-d.ai/role"
+"""The label that says which of encode, prefill and decode an endpoint runs."""
 _STAGES = {
     **dict.fromkeys(("prefill", "encode-prefill"), ("prefill",)),
     **dict.fromkeys(("decode", ""), ("decode",)),
@@ -119,9 +120,19 @@ class Endpoint:
         self.address = self.address_at(self.port)
 
     @property
-    def stages(self) -> Sequence[str]:
-        """Which of `prefill` and `decode` its role label includes. With no label it decodes."""
+    def _stages(self) -> Sequence[str]:
+        """Internal: which of `prefill` and `decode` its role includes. With none it decodes."""
         return _STAGES.get(self.labels.get(ROLE_LABEL, ""), ())
+
+    @property
+    def _peer_group(self) -> tuple[str, str]:
+        """Internal: its role and its base model. Endpoints that share both do the same work."""
+        return self.labels.get(ROLE_LABEL, ""), self.base_model
+
+    @property
+    def _full_name(self) -> str:
+        """Internal: `namespace/name`, as the Go picker's metrics and session tokens spell it."""
+        return f"{self.namespace}/{self.name}"
 
     def address_at(self, port: int) -> str:
         return host_port(self.host, port)

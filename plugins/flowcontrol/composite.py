@@ -35,7 +35,7 @@ class MaxSaturationDetector(api.SaturationDetector):
         self._gauge = self.host.metric(api.Metric("gauge", name, text, ("detector", "stage")))
 
     def saturation(self, endpoints: api.Endpoints, released: Sequence[api.Request]) -> float:
-        stages = set(endpoints[0].stages).intersection(*{e.stages for e in endpoints})
+        stages = set(endpoints[0]._stages).intersection(*{e._stages for e in endpoints})
         highest = 0.0
         for detector in self._detectors:
             judged = stages.intersection(self.params.stages.get(detector.name, stages))

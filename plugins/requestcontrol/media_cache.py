@@ -86,7 +86,7 @@ class MediaCacheProducer(api.Producer):
             self._hit_ratio.observe(len(held) / len(match.items))
             if held and endpoint in self._caches:  # or its series would come back for good
                 for kind, hits in Counter(map(match.items.__getitem__, held)).items():
-                    self._hits.labels(*self._labels, kind, _pod(endpoint)).add(hits)
+                    self._hits.labels(*self._labels, kind, endpoint._full_name).add(hits)
 
     def on_endpoint_added(self, endpoint: api.Endpoint) -> None:
         self._caches.setdefault(endpoint, OrderedDict())
@@ -94,7 +94,7 @@ class MediaCacheProducer(api.Producer):
     def on_endpoint_removed(self, endpoint: api.Endpoint) -> None:
         self._caches.pop(endpoint, None)
         for kind in "image", "audio", "video":
-            self._hits.forget(*self._labels, kind, _pod(endpoint))
+            self._hits.forget(*self._labels, kind, endpoint._full_name)
 
 
 class MediaCacheScorer(api.Scorer):
@@ -108,7 +108,3 @@ class MediaCacheScorer(api.Scorer):
         if match is None:
             return [0.0] * len(endpoints)
         return [len(match.held.get(e, ())) / len(match.items) for e in endpoints]
-
-
-def _pod(endpoint: api.Endpoint) -> str:
-    return f"{endpoint.namespace}/{endpoint.name}"

@@ -11,7 +11,17 @@ from urllib.parse import unquote
 from pydantic import PositiveInt
 from pydantic_core import from_json
 
-from epp.api import Endpoint, Endpoints, Params, Plugin, Rejected, Request, Response, Slot
+from epp.api import (
+    ROLE_LABEL,
+    Endpoint,
+    Endpoints,
+    Params,
+    Plugin,
+    Rejected,
+    Request,
+    Response,
+    Slot,
+)
 
 _PATH = re.compile(r"/(?:responses|conversations)(?:/([^/]+)|$)")
 _NOT_IDS = ("input_tokens", "compact")  # operations, in the place of an id
@@ -138,4 +148,4 @@ def _member(value: object, key: str) -> object:
 
 def _is_earlier_stage(endpoint: Endpoint) -> bool:
     """Whether it only works for a decoder, which is the one that answers and stores."""
-    return endpoint.labels.get("llm-d.ai/role") in _EARLIER_STAGES
+    return endpoint.labels.get(ROLE_LABEL) in _EARLIER_STAGES

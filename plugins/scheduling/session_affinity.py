@@ -105,7 +105,7 @@ class _SessionAffinity(api.Plugin):
                 name = b64decode(request.headers.get(self._header, ""), validate=True).decode()
             except ValueError:
                 return None
-            return next((e for e in endpoints if _full_name(e) == name), None) if name else None
+            return next((e for e in endpoints if e._full_name == name), None) if name else None
         bound = self._bindings.get(self._session(request), self.host.now() - self._ttl)
         if bound is None or bound not in endpoints:
             return None
@@ -119,7 +119,7 @@ class _SessionAffinity(api.Plugin):
         if not picks or not (request.body or request.prompts):
             return
         if not self._by_id:
-            response.set_headers[self._header] = b64encode(_full_name(picks[0]).encode()).decode()
+            response.set_headers[self._header] = b64encode(picks[0]._full_name.encode()).decode()
         elif (session := self._session(request)) and self._offered.pop(request) in (None, picks[0]):
             self._bindings.bind(session, picks[0], self.host.now())
 
@@ -148,7 +148,3 @@ class SessionAffinityFilter(_SessionAffinity, api.Filter):
 
 def _as_id(value: object) -> str:
     return str(value).strip() if type(value) in (str, int) else ""
-
-
-def _full_name(endpoint: api.Endpoint) -> str:
-    return f"{endpoint.namespace}/{endpoint.name}"

@@ -142,7 +142,7 @@ class FlowPolicy:
         stages = {
             stage: self.saturation(group, released)
             for stage in ("prefill", "decode")
-            if (group := [e for e in endpoints if stage in e.stages])
+            if (group := [e for e in endpoints if stage in e._stages])
         }
         worst = max(stages.values()) if stages else self.saturation(endpoints, released)
         return {**stages, "effective": worst}

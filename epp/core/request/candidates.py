@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from epp.api import Endpoint, Endpoints, Rejected, Request
-from epp.api.endpoint import ROLE_LABEL
 
 from ..pool.endpoints import Pool, within
 from ..scheduling.pipeline import Pipeline
@@ -52,6 +51,5 @@ def find_candidates(
 
 
 def _has_peer(endpoint: Endpoint, among: Endpoints) -> bool:
-    """Whether another has its role and its base model."""
-    work = endpoint.labels.get(ROLE_LABEL), endpoint.base_model
-    return any((e.labels.get(ROLE_LABEL), e.base_model) == work for e in among if e is not endpoint)
+    group = endpoint._peer_group
+    return any(e._peer_group == group for e in among if e is not endpoint)

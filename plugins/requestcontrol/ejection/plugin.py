@@ -13,8 +13,6 @@ from .evidence import PASSED_OVER, Evidence, Kind, evidence_of
 from .judge import Case, Peers, Rules
 from .watch import Watch
 
-_ROLE_LABEL = "llm-d.ai/role"
-
 
 class EjectionParams(Params):
     """The parameters of endpoint-ejector."""
@@ -139,7 +137,7 @@ class EndpointEjector(Plugin):
     def _has_moved(self, endpoint: Endpoint) -> bool:
         """Whether its role or its model has changed, which voids what was held against it."""
         peers = self._state.peers_of.get(endpoint)
-        return peers is not None and peers is not self._state.groups.get(_group(endpoint))
+        return peers is not None and peers is not self._state.groups.get(endpoint._peer_group)
 
     def _watch(self, server: Endpoint, response: Response, evidence: Evidence | None) -> None:
         if not (evidence and (watch := self._state.watches.get(server))):
@@ -156,7 +154,7 @@ class EndpointEjector(Plugin):
         if not self.params.enabled:
             self.on_endpoint_removed(endpoint)
         elif endpoint not in state.peers_of:
-            peers = state.peers_of[endpoint] = state.groups[_group(endpoint)]
+            peers = state.peers_of[endpoint] = state.groups[endpoint._peer_group]
             peers.add(endpoint)
             state.watches[endpoint] = Watch()
 
@@ -168,10 +166,6 @@ class EndpointEjector(Plugin):
             self._announce(endpoint, "ready", "")
             if not peers.latest:
                 del state.groups[next(k for k, group in state.groups.items() if group is peers)]
-
-
-def _group(endpoint: Endpoint) -> tuple[str, str]:
-    return endpoint.labels.get(_ROLE_LABEL, ""), endpoint.base_model
 
 
 def _other_stages(request: Request, response: Response) -> list[Endpoint]:

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from epp.api import Endpoints, Filter, Request
+from epp.api import ROLE_LABEL, Endpoints, Filter, Request
 
 
 class _RoleFilter(Filter):
@@ -11,7 +11,7 @@ class _RoleFilter(Filter):
     roles: ClassVar[tuple[str | None, ...]]
 
     def filter(self, request: Request, endpoints: Endpoints) -> Endpoints:
-        return [e for e in endpoints if e.labels.get("llm-d.ai/role") in self.roles]
+        return [e for e in endpoints if e.labels.get(ROLE_LABEL) in self.roles]
 
 
 class DecodeFilter(_RoleFilter):

@@ -55,10 +55,10 @@ class IndexMetrics:
         )
 
     def message_from(self, endpoint: Endpoint) -> None:
-        self._messages.labels(_identifier(endpoint)).add()
+        self._messages.labels(endpoint._full_name).add()
 
     def forget(self, endpoint: Endpoint) -> None:
-        self._messages.forget(_identifier(endpoint))
+        self._messages.forget(endpoint._full_name)
 
     def batch(self, outcome: str) -> None:
         self._batches.labels(*self._own, outcome).add()
@@ -68,7 +68,3 @@ class IndexMetrics:
 
     def fallback(self, reason: str) -> None:
         self._fallbacks.labels(*self._own, reason).add()
-
-
-def _identifier(endpoint: Endpoint) -> str:
-    return f"{endpoint.namespace}/{endpoint.name}"
