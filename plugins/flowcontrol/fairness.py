@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from epp.api import FairnessPolicy
+from epp.api import FairnessPolicy, FlowHead
 
 MAX_ABSENT_FLOWS = 10_000  # whose credit is remembered, in one band
 
@@ -10,7 +10,7 @@ MAX_ABSENT_FLOWS = 10_000  # whose credit is remembered, in one band
 class GlobalStrict(FairnessPolicy):
     """Serve the best request of any flow."""
 
-    def choose(self, priority: int, heads: Mapping[str, tuple[float, int]]) -> str:
+    def choose(self, priority: int, heads: Mapping[str, FlowHead]) -> str:
         return min(heads, key=heads.__getitem__)
 
 
@@ -20,7 +20,7 @@ class RoundRobin(FairnessPolicy):
     def setup(self) -> None:
         self._credits = self.host.keep(dict[int, dict[int, float]])
 
-    def choose(self, priority: int, heads: Mapping[str, tuple[float, int]]) -> str:
+    def choose(self, priority: int, heads: Mapping[str, FlowHead]) -> str:
         # Each flow earns an equal share of this turn, and the one that is owed most pays for it.
         # A pointer that goes round would starve some, since each model has its own contenders.
         credits = self._credits.setdefault(priority, {})

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from epp.api import Notices, Params, Request, Response, UsageLimitPolicy
 
-TICK = 0.001  # how often the Go picker lets a request go
+TICK = 0.001  # seconds between two turns of the Go picker's queue, in which its rule counts
 
 
 class StaticParams(Params):
@@ -100,6 +100,7 @@ class SoftReflectiveCeiling(UsageLimitPolicy):
         place = priorities.index(priority)
         if not place or saturation < 1 - saturation * place / (len(priorities) - 1):
             return 0
+        # One request every few ticks: 1 at half full, 9 at nine tenths.
         gap = TICK * round(saturation / (1 - saturation))
         return max(0, self._last_routed.get(priority, -inf) + gap - self.host.now())
 

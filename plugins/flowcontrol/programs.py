@@ -54,7 +54,7 @@ class _Program:
     mean_wait: float = 0.0
 
 
-_NEW = _Program()
+_UNSEEN = _Program()  # stands in for a program that has not been served yet
 
 
 class ProgramAwareFairness(api.FairnessPolicy):
@@ -81,7 +81,7 @@ class ProgramAwareFairness(api.FairnessPolicy):
 
     def choose(self, priority: int, heads: Mapping[str, api.FlowHead]) -> str:
         now, params = self.host.now(), self.params
-        programs = [self._programs.get(hash(flow), _NEW) for flow in heads]
+        programs = [self._programs.get(hash(flow), _UNSEEN) for flow in heads]
         waits = [now - head.queued_at for head in heads.values()]
         if self._by_service:
             services = _scaled([self._service(program, now) for program in programs])

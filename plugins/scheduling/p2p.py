@@ -134,11 +134,12 @@ class P2PSourceProducer(Producer):
 
 
 def _offer(match: PrefixMatch, endpoint: Endpoint) -> int:
-    """An engine serves pulls from host memory only."""
+    """The tokens that can be pulled from it. An engine serves pulls from host memory only."""
     tiers = match.tiers(endpoint)
     return tiers.cpu if tiers else match.matched.get(endpoint, 0)
 
 
 def _own(match: PrefixMatch, endpoint: Endpoint) -> int:
+    """The tokens that it holds itself, in any tier."""
     tiers = match.tiers(endpoint)
     return tiers.anywhere if tiers else match.matched.get(endpoint, 0)

@@ -50,7 +50,7 @@ class UsualDuration:
         self._mean: float | None = None
 
     def is_short(self, seconds: float) -> bool:
-        """And count it."""
+        """Whether a duration is far under the mean, to which it is then added."""
         value = log(max(seconds, 1e-3))
         mean = value if self._mean is None else self._mean
         self._mean = mean + (value - mean) / 50

@@ -49,7 +49,7 @@ class Holders(Generic[H]):
         return self.walk(zip(chain.hashes, chain.ends, strict=True))
 
     def walk(self, blocks: Iterable[tuple[int, int]]) -> dict[H, int]:
-        """The same for pairs of a hash and its block's end."""
+        """As `match`, for blocks given as pairs of a hash and the token at which it ends."""
         matched: dict[H, int] = {}
         masks, alive, reached = self._masks, -1, 0
         for block, end in blocks:

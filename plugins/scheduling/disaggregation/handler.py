@@ -104,7 +104,8 @@ class DisaggProfileHandler(ProfileHandler):
 
     def _prefill(self, request: Request, run: Run) -> bool:
         profile = self.params.profiles.prefill
-        if picks := run(profile) if self.params.require_prefill else _attempt(run, profile):
+        picks = run(profile) if self.params.require_prefill else _attempt(run, profile)
+        if picks:
             mark_as_prefill(request, profile)
             request.set_headers["x-prefiller-host-port"] = picks[0].address
         return bool(picks)

@@ -57,7 +57,7 @@ class Cache:
         self.levels = [(self, tier) for tier in range(TIERS)]
         """Each holds what is in one tier or a faster one."""
         self.offloaded = {tier: (self, -tier) for tier in range(1, TIERS)}
-        """For each tier but the first, what is in that very tier."""
+        """For each tier but the first, only what it holds. The minus keeps these keys apart."""
         self.missed = False
         """Set when a stored block could not be indexed."""
         self.spare_removals = 0

@@ -101,11 +101,11 @@ class Index:
             await self._to_sweep.wait()
 
     def counted(self, cache: Cache, steps: Iterator[None]) -> Iterator[None]:
-        """The same steps, with `size` kept true after each."""
+        """Run steps that change a cache, and bring `size` up to date after each."""
         more = True
         while more:
             before = len(cache.blocks)
-            more = next(steps, False) is None
+            more = next(steps, False) is None  # a step yields None, so False marks the end
             self.size += len(cache.blocks) - before
             yield
 

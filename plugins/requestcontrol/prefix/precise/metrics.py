@@ -25,7 +25,7 @@ class IndexMetrics:
                 ("counter", "evictions_total", "Blocks that engines removed."),
                 ("counter", "lookup_requests_total", "Requests looked up."),
                 ("counter", "lookup_hits_total", "Blocks found, on the best endpoint."),
-                ("counter", "max_pod_hit_count_total", "The same."),
+                ("counter", "max_pod_hit_count_total", "Blocks found, as in lookup_hits_total."),
                 ("histogram", "lookup_latency_seconds", "Lookup time."),
             )
         )

@@ -68,7 +68,7 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
     def produce(self, request: Request, endpoints: Endpoints) -> None:
         super().produce(request, endpoints)
         tokens, guess = self._tokens.get(request), self._prompts.get(request)
-        if not tokens or not guess or self._why_not_request(request):
+        if not tokens or not guess or self._request_fallback(request):
             return
         started = perf_counter()
         self._speculation.expire(self.host.now())
@@ -86,7 +86,7 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
             self._metrics.hits.add(blocks)
             self._metrics.best.add(blocks)
         for endpoint, guessed in guess.match.matched.items():
-            if guessed > known[endpoint] and self._why_not_endpoint(endpoint):
+            if guessed > known[endpoint] and self._endpoint_fallback(endpoint):
                 known[endpoint] = guessed
         tiers = partial(self._index.tiers, found)
         self._output.set(request, PrefixMatch(guess.match.total, dict(known), block_size, tiers))
@@ -98,8 +98,8 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
         guess = self._prompts.get(request)
         if guess is None:
             return
-        unfit = self._why_not_request(request)
-        if reason := unfit or self._why_not_endpoint(response.endpoint):
+        unfit = self._request_fallback(request)
+        if reason := unfit or self._endpoint_fallback(response.endpoint):
             self._metrics.fallback(reason)
         if not unfit and self.params.speculative_indexing:
             until = self.host.now() + self.params.speculative_ttl
@@ -122,7 +122,7 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
     def _expected_hit(self, match: PrefixMatch, endpoint: Endpoint) -> int:
         """An engine always computes a prompt's last token, and with it that token's block."""
         hit = super()._expected_hit(match, endpoint)
-        if hit == match.total and match.tiers(endpoint) and not self._why_not_endpoint(endpoint):
+        if hit == match.total and match.tiers(endpoint) and not self._endpoint_fallback(endpoint):
             return max(0, hit - self._unit(endpoint))
         return hit
 
@@ -130,14 +130,16 @@ class PrecisePrefixProducer(ApproxPrefixProducer):
         streams = self._index.streams.get(endpoint, {}).values()
         return max((stream.cache.unit for stream in streams), default=0)
 
-    def _why_not_request(self, request: Request) -> str:
+    def _request_fallback(self, request: Request) -> str:
+        """Why the approximate index must match this request. Empty if it need not."""
         # Events name media by a digest that only the engine can compute.
         if any(isinstance(part, Media) for prompt in request.prompts for part in prompt):
             return "media"
         tokens = self._tokens.get(request)
         return "" if tokens and tokens.exact else "no_tokens"
 
-    def _why_not_endpoint(self, endpoint: Endpoint) -> str:
+    def _endpoint_fallback(self, endpoint: Endpoint) -> str:
+        """Why the approximate index must speak for this endpoint. Empty if it need not."""
         streams = self._index.streams.get(endpoint, {}).values()
         if any(stream.doubted_at > self.host.now() - DOUBT for stream in streams):
             return "incomplete"

@@ -29,8 +29,8 @@ def shares_of(pods: Iterable[Pod], gating: Gating) -> dict[str, float]:
 def draw(shares: Mapping[str, float], lot: str) -> str:
     """A revision, with a chance in proportion to its share, by rendezvous hashing.
 
-    The same lot draws the same revision in every replica, with no store between them. When the
-    shares change, few lots change sides.
+    The lot is any text, such as a request's id. The same lot draws the same revision in every
+    replica, with no store between them. When the shares change, few lots change sides.
     """
 
     def rank(revision: str) -> float:
