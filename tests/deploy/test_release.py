@@ -15,7 +15,12 @@ from tests.support.kube import NEW_GROUP, Refused, manifest
 from tests.support.stack import chat
 from tests.support.waiting import until
 
-QUIET = ("flow_control_queue_size", "datalayer_poll_errors_total", "plugin_errors_total")
+QUIET = (
+    "flow_control_queue_size",
+    "flow_control_request_queue_duration_seconds",
+    "datalayer_poll_errors_total",
+    "plugin_errors_total",
+)
 EVERYTHING = {
     "replicas": 3,
     "metrics": {name: {"enabled": True, "labels": {"team": "a"}} for name in MONITORED},
@@ -168,7 +173,7 @@ async def test_it_runs_a_plugin_from_extra_files_under_an_existing_account(kube,
 
 @pytest.mark.one_transport
 async def test_prometheus_scrapes_it_and_answers_every_query(kube, stack):
-    picker = {"extraArgs": ["--response-sample-rate=1"]}
+    picker = {"extraArgs": ["--response-sample-rate=1", "--hold-sessions"]}
     pod = await serving_pod(kube, stack, metrics=MONITORED, picker=picker)
     stack.script(streamed(event({}), event({"usage": USAGE}), b"data: [DONE]\n\n", pause=0.01))
     await stack.spread(2, chat("word " * 400, stream=True))
@@ -200,8 +205,8 @@ async def test_prometheus_scrapes_it_and_answers_every_query(kube, stack):
     for expression in queries + alerts:
         await query(expression)
         for name, matchers in re.findall(r"(\w+)(\{.*?\})", expression):
-            if name in quiet:
-                assert f"# TYPE {name} " in page.body.decode()
+            if (family := name.removesuffix("_bucket")) in quiet:
+                assert f"# TYPE {family} " in page.body.decode()
             else:
                 assert await query(name + matchers.replace("!=", "=")), expression
     assert [alert for alert in alerts if "busy_ratio" not in alert and await query(alert)] == []
