@@ -5,6 +5,9 @@ import pytest
 
 from tests.support.internals import (
     POLICIES,
+    ClosedLoop,
+    EngineModel,
+    Fleet,
     Scenario,
     SimulateFlags,
     TraceRequest,
@@ -51,6 +54,28 @@ def test_requests_that_wait_in_the_picker_see_gauges_move():
     result = play(trace, load_config_text(text, "test"), sessions=4, turns=40)
     assert result.refused == 0
     assert 0.3 < result.wait_p99_s <= result.ttft_p99_s < 5
+
+
+@pytest.mark.parametrize(
+    ("policy", "sessions", "thrashes"),
+    [("default", 3, False), ("default", 12, True), ("agents", 12, False)],
+)
+def test_thrashing_is_noticed_in_a_collapse_and_holding_ends_it(policy, sessions, thrashes):
+    """A context is 20 blocks, so the cache keeps six."""
+    trace = [TraceRequest(-1, 20 * 512, 20, tuple(range(20)), "a", 200)] * 12
+    engine = EngineModel(blocks=128)
+    scenario = Scenario(trace, replicas=1, engine=engine, sessions=sessions, turns=150)
+
+    async def run():
+        async with Fleet(scenario, load_config_file(POLICIES[policy])) as fleet:
+            measured = await ClosedLoop(scenario, fleet, float).run()
+        return measured.outcomes, fleet.telemetry.metrics["llm_d_epp_returning_turns_total"]
+
+    outcomes, counter = run_in_virtual_time(run())
+    turns = {prefix: series.value for (prefix,), series in counter.series.items()}
+    missed = sum(not outcome.cached_tokens for outcome in outcomes) / len(outcomes)
+    evicted = turns["evicted"] / sum(turns.values())
+    assert (evicted > 0.25) == (missed > 0.5) == thrashes  # the alert's share, and the truth
 
 
 def test_pauses_of_months_do_not_stop_the_clock():

@@ -93,12 +93,13 @@ from epp.sim.calibration.timings import send_to_engine
 from epp.sim.clock import run_in_virtual_time
 from epp.sim.engine import Engine, EngineModel, Job
 from epp.sim.engine_file import read_engine_file
+from epp.sim.fleet import Fleet
 from epp.sim.looping import looped
 from epp.sim.replay import replay
 from epp.sim.scenario import Scenario, Slo
 from epp.sim.search import find_rate, find_replicas, highest_rate
 from epp.sim.server import MODEL_NAME, ModelServer, running_server
-from epp.sim.sessions import half_of
+from epp.sim.sessions import ClosedLoop, half_of
 from epp.sim.trace import TraceRequest, arrival_times, read_trace
 from epp.sim.traffic import Tally, chat_traffic
 from epp.sim.workloads import WORKLOADS, agents
