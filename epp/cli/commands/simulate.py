@@ -52,8 +52,8 @@ class SimulateFlags(Flags):
     """Replay a trace through the real plugins against simulated engines, and compare policies."""
 
     policy: list[str] = Field(default_factory=list)
-    """Repeatable: a config file, or default, upstream-default, upstream-affinity, lmetric,
-    least-request or round-robin. Without it, all of those."""
+    """Repeatable: a config file, or default, agents, upstream-default, upstream-affinity,
+    lmetric, least-request or round-robin. Without it, all of those."""
     trace: Path | None = None
     """JSON Lines or CSV, gzipped or not, such as `epp --record-trace` writes."""
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
