@@ -27,7 +27,7 @@ from epp.sim.sessions import half_of
 from epp.sim.trace import read_trace
 from epp.sim.workloads import WORKLOADS, agents
 
-SEED = 1  # tuning used 0, and the even sessions
+SEED = 1  # tune with 0, and on the even sessions
 TURNS = 8000
 IMPATIENT = "agents, maxWait 30s"
 COMPARED = ("upstream-default", "default", "agents")
