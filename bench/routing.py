@@ -20,7 +20,8 @@ from epp.sim.workloads import WORKLOADS
 
 SEEDS = (1, 2, 3)  # tuning used 0
 LEAN = "default, lean"
-NAMES = ["default", LEAN, *list(POLICIES)[1:]]
+# Holding has its own benchmark, agents.py.
+NAMES = ["default", LEAN, *(name for name in POLICIES if name not in ("default", "agents"))]
 
 
 def run(name, scenario, rate):
@@ -41,7 +42,7 @@ def row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main(trace_file, plot=None):
+def recorded(trace_file, plot=None):
     trace = read_trace(Path(trace_file))
     even = [Scenario(trace[len(trace) // 2 :], seed=seed) for seed in SEEDS]
     uneven = [replace(scenario, slow_replicas=2) for scenario in even]
@@ -64,6 +65,8 @@ def main(trace_file, plot=None):
     if plot:
         draw(results, Path(plot))
 
+
+def made_up():
     print("\nSLO rate, and mean TTFT in ms at 32 requests/s:")
     row("Policy", *WORKLOADS)
     for name in NAMES:
@@ -76,4 +79,5 @@ def main(trace_file, plot=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    recorded(*sys.argv[1:])
+    made_up()
