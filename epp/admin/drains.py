@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from math import ceil, isfinite
+from math import ceil
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -77,5 +77,5 @@ def _shown(e: Endpoint, pool: Pool) -> Json:
         "address": e.address,
         "state": e.health.state,
         "cause": e.health.cause,
-        "requests": max(e.in_flight, ceil(reported) if isfinite(reported) else 0),
+        "requests": max(e.in_flight, ceil(reported)),
     }

@@ -15,7 +15,7 @@ from epp.core.scheduling.decisions import Decision
 from epp.core.scheduling.profile import ProfileRun
 from epp.core.steps import describe_failure
 
-from .summary import summary
+from .summary import NOTICEABLE, summary
 
 Json = dict[str, Any]
 _WITH_TERMS = 10  # the best endpoints of a profile, beside its first pick
@@ -109,10 +109,13 @@ def finite(value: float | None) -> float | None:
 def _timeline(d: Decision) -> list[Json]:
     """Each event has the seconds since the request's headers arrived."""
     assert d.decided_at is not None
-    waited = d.waited >= 0.005
+    queued_at = d.decided_at - d.waited
+    before_any_hold = d.held_at - queued_at if d.held_for else d.waited
     events = {
         "arrived": d.arrived,
-        "held" if d.held_for else "queued": d.decided_at - d.waited if waited else None,
+        "queued": queued_at if before_any_hold >= NOTICEABLE else None,
+        "held": d.held_at if d.held_for else None,
+        "hold ended": d.held_at + d.held_seconds if d.hold_ran_out else None,
         "picked" if d.endpoint else outcome(d): d.decided_at,
         "response began": d.responded_at,
         "first token": d.first_token_at,
@@ -171,11 +174,10 @@ def _dropped(before: Endpoints, after: Endpoints) -> list[str]:
 
 
 def _runner_up(d: Decision) -> Endpoint | None:
+    """The best of the others by score. Of several, it is the one that the picker listed next."""
     run = d.primary
-    if run is None or len(run.scored) < 2:
+    if run is None:
         return None
-    if len(run.picked) > 1:
-        return run.picked[1]
-    others = (i for i, e in enumerate(run.scored) if e is not run.picked[0])
-    best = max(others, key=run.totals.__getitem__, default=None)
-    return None if best is None else run.scored[best]
+    totals = dict(zip(run.scored, run.totals, strict=True))
+    others = (e for e in (*run.picked, *run.scored) if e is not run.picked[0])
+    return max(others, key=totals.__getitem__, default=None)

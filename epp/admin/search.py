@@ -51,6 +51,8 @@ def _with_word(found: Mapping[int, Fields], word: str) -> set[int]:
 def _fields(d: Decision) -> Fields:
     status, _, reason = d.refusal or (d.status, "", "")
     tried = [e for e in (d.server or d.endpoint, *d.passed_over) if e]
+    if not d.verdict:  # a shadow's own picks got nothing
+        tried += [endpoint for _, endpoint in d.other_picks]
     fields = {
         "id": [d.id],
         "model": [d.model, d.target_model],

@@ -73,6 +73,7 @@ class Status:
     def _banners(self, overall: Tally) -> list[banners.Banner]:
         return [
             *banners.about_requests(overall),
+            *banners.about_queue(self._runner.queue.bands.size()[0], overall),
             *banners.about_endpoints(self.runtime.pool.endpoints),
             *banners.about_config(self._reloads),
             *(banners.Banner("warn", notice) for notice in self._notices()),
@@ -92,9 +93,9 @@ class Status:
             "models": _models(e),
             "base_model": e.base_model or None,
             "in_flight": e.in_flight,
-            "running": finite(e.reading.running),
-            "waiting": finite(e.reading.waiting),
-            "kv_usage": finite(e.reading.kv_usage),
+            "running": e.reading.running,
+            "waiting": e.reading.waiting,
+            "kv_usage": e.reading.kv_usage,
             "metrics_age_s": finite(age),
             "stale": age > self.runtime.staleness,
             "missing": e.reading.missing,

@@ -2,9 +2,15 @@
 
 from epp.api import Endpoint
 from epp.core.scheduling.decisions import Decision
-from epp.core.scheduling.profile import ProfileRun
+from epp.core.scheduling.profile import FLOW_CONTROL, HOLDING, ON_TRIAL, ProfileRun
 from epp.core.steps import describe_failure
 
+NOTICEABLE = 0.005  # seconds; a shorter wait is not mentioned
+_AVOIDED = {
+    ON_TRIAL: "the others were on trial",
+    FLOW_CONTROL: "the others were full",
+    HOLDING: "no other had room for it",
+}
 _ENDINGS = {
     "failed": "The answer was {status}.",
     "timed out": "It timed out.",
@@ -18,17 +24,18 @@ _ENDINGS = {
 
 def summary(d: Decision, runner_up: Endpoint | None) -> str:
     ending = _ENDINGS.get(d.outcome or "", "").format(status=d.status)
-    return " ".join(filter(None, [_verdict(d, runner_up), _hold(d), _failover(d), ending]))
+    others = [f"The profile {name} picked {e.name}." for name, e in d.other_picks]
+    sentences = [_verdict(d, runner_up), *_failures(d), *others, _hold(d), _failover(d), ending]
+    return " ".join(filter(None, sentences))
 
 
 def _verdict(d: Decision, runner_up: Endpoint | None) -> str:
-    waited = f" after {d.waited:.2f} s in the queue" if d.waited >= 0.005 else ""
-    if d.held_for:
-        waited = f" after {d.waited:.2f} s held"
+    waited = _waited(d)
     if d.refusal and not d.refused:
         return "Answered by the picker itself."
     if d.refusal:
-        return f"Refused with {d.refusal[0]}{waited}: {d.refusal[1]}."
+        refused = "Would be refused" if d.probe else "Refused"
+        return f"{refused} with {d.refusal.status}{waited}: {d.refusal.message}."
     if d.endpoint is None:
         return f"The client left{waited}, before an endpoint was picked."
     sent = f"{'Would be sent' if d.probe else 'Sent'} to {d.endpoint.name}"
@@ -37,15 +44,24 @@ def _verdict(d: Decision, runner_up: Endpoint | None) -> str:
     return f"{sent}{waited} {_without_contest(d)}.{_cached(d)}"
 
 
+def _waited(d: Decision) -> str:
+    parts = [f"{d.held_seconds:.2f} s held"] if d.held_for else []
+    if (queued := d.waited - d.held_seconds) >= NOTICEABLE:
+        parts.append(f"{queued:.2f} s in the queue")
+    return f" after {' and '.join(parts)}" if parts else ""
+
+
 def _without_contest(d: Decision) -> str:
     run = d.primary
     if run is None:
-        return "by the profile handler's choice" if d.runs else "at random, since it had no body"
+        if d.scheduled:
+            return "by the profile handler's choice"
+        return "at random, since it had no body"
     if run.trial:
         return "as a trial, to see whether it works"
     narrowed = [name for name, left in run.survivors if len(left) == 1]
     if narrowed and len(d.candidates) > 1:
-        return f"because the filter {narrowed[0]} left no other"
+        return "because " + _AVOIDED.get(narrowed[0], f"the filter {narrowed[0]} left no other")
     return "because it was the only candidate"
 
 
@@ -67,6 +83,11 @@ def _contest(d: Decision, run: ProfileRun, runner_up: Endpoint) -> str:
     except Exception as error:
         return f"{scored} That scorer failed to give its reason: {describe_failure(error)}."
     return said if len(leads) == 1 else f"{scored} {said}"
+
+
+def _failures(d: Decision) -> list[str]:
+    failed = (name for run in d.runs for name, _, column in run.columns if column is None)
+    return [f"The scorer {name} failed, so it had no say." for name in dict.fromkeys(failed)]
 
 
 def _cached(d: Decision) -> str:

@@ -1,5 +1,7 @@
 """Who may call /debug, and the parts of the state that need made-up inputs."""
 
+import asyncio
+import json
 from http import HTTPStatus
 
 import pytest
@@ -7,8 +9,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from pydantic import SecretStr
 
-from epp.api import Params, Plugin, PoolState, Rejected, Request
+from epp.api import Params, Plugin, PoolState, Reading, Rejected, Request
 from tests.support.flights import Rig
+from tests.support.gate import ROLE, Gate, disaggregated, virtual
 from tests.support.internals import (
     History,
     ReloadState,
@@ -213,3 +216,49 @@ async def test_decisions_are_found(query, found):
         flight.finish(complete=True)
     state = await Status(rig.runner, public_yaml, ReloadState()).state(query)
     assert [d["id"] for d in state["decisions"]] == found
+
+
+async def test_responses_that_never_finish_raise_a_banner_behind_any_gateway():
+    rig = Rig()
+    (await rig.send()).finish()
+    (banner,) = (await Status(rig.runner, public_yaml, ReloadState()).state(""))["banners"]
+    assert banner["text"].startswith("1 of 1 responses did not finish")
+
+
+@virtual
+async def test_a_queue_that_does_not_move_raises_a_banner_and_a_late_refusal_is_an_error():
+    gate = Gate(defaultRequestTTL="0s")
+    status = Status(gate.runner, public_yaml, ReloadState())
+    await gate.send("hangs")
+    waiting = await gate.send("waits")
+    assert (await status.state(""))["banners"] == []
+    await asyncio.sleep(70)
+    (banner,) = (await status.state(""))["banners"]
+    assert banner["text"] == "1 request waits in the picker, and none was sent in the last minute."
+
+    # As a stream does when the proxy would wait no longer.
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    gate.flights["waits"].refuse(Rejected(429, "too late"))
+    gate.flights["waits"].finish()
+    state = await status.state("")
+    assert (state["overall"]["ended"], state["overall"]["errors"]) == (1, 1)
+
+
+@virtual
+async def test_a_prefill_server_is_named_found_and_counted():
+    gate = disaggregated()
+    gate.set_pool([endpoint("p0", {ROLE: "prefill"}), endpoint("d0", {ROLE: "decode"})])
+    await gate.send("long", text="x" * 4000)
+    state = await Status(gate.runner, public_yaml, ReloadState()).state("server:p0")
+    assert state["decisions"][0]["summary"].endswith("The profile prefill picked p0.")
+    assert [e["picks"] for e in state["endpoints"]] == [1, 1]
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+async def test_a_gauge_that_is_no_number_never_reaches_a_page(bad):
+    rig = Rig()
+    with pytest.raises(ValueError, match="finite"):
+        rig.runtime.pool.report(rig.endpoints[0], Reading(bad, 0, 0))
+    await rig.send()
+    json.dumps(await Status(rig.runner, public_yaml, ReloadState()).state(""), allow_nan=False)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from epp.api import Plugin, Reading, Rejected, Request, Scorer, Scores
+from epp.api import Picker, Plugin, ProfileHandler, Reading, Rejected, Request, Scorer, Scores
 from tests.support.flights import Rig
 from tests.support.internals import Flight, decisions, full
 from tests.support.plugins import endpoint, entry
@@ -134,3 +134,66 @@ async def test_the_ring_is_bounded(monkeypatch, limit, value, kept):
     for _ in range(9):
         await rig.send()
     assert len(rig.runtime.decisions.recent) == kept
+
+
+class Unscheduled(ProfileHandler):
+    """Takes the last endpoint, and runs no profile."""
+
+    def route(self, request, run):
+        return self.host.endpoints[-1:]
+
+
+class Contrary(Picker):
+    """Lists the endpoints from the worst to the best."""
+
+    def pick(self, request, endpoints, scores):
+        return [e for _, e in sorted(zip(scores, endpoints, strict=True), key=lambda p: p[0])]
+
+
+class Broken(Scorer):
+    """Always fails."""
+
+    def score(self, request, endpoints):
+        raise KeyError
+
+
+@pytest.mark.parametrize(
+    ("plugins", "said"),
+    [
+        ([f"{__name__}:Unscheduled"], "Sent to c by the profile handler's choice."),
+        (
+            [f"{__name__}:Contrary", "queue-scorer"],
+            "Sent to c rather than a. The picker drew it, though it scored 0 against 1.",
+        ),
+        ([entry(f"{__name__}:Broken", name="mine")], "The scorer mine failed, so it had no say."),
+    ],
+)
+async def test_the_summary_is_true_of_unusual_plugins(plugins, said):
+    rig = Rig(*plugins, endpoints=[endpoint(name) for name in "abc"])
+    for waiting, each in enumerate(rig.endpoints):
+        rig.runtime.pool.report(each, Reading(waiting, 0, 0))
+    await rig.send()
+    assert latest(rig)["summary"].endswith(said)
+
+
+async def test_an_endpoint_that_was_gone_round_was_not_dropped_by_a_filter():
+    rig = Rig("queue-scorer")
+    rig.runtime.pool.health.report("test", rig.endpoints[0], "on trial")
+    rig.runner.pipeline.hooks.screen.clear()  # or the ejector would make this request its trial
+    await rig.send()
+    assert latest(rig)["summary"] == "Sent to b because the others were on trial."
+
+
+async def test_a_request_that_is_refused_unread_has_its_tenant():
+    rig = Rig()
+    flight = Flight(rig.runner, Request({"x-llm-d-inference-fairness-id": "acme"}))
+    flight.refuse(Rejected(413, "too large"))
+    assert latest(rig)["tenant"] == "acme"
+
+
+async def test_a_fault_of_the_picker_is_not_put_down_to_the_client(monkeypatch):
+    rig = Rig()
+    monkeypatch.setattr(rig.runner.pipeline, "schedule", None)
+    with pytest.raises(TypeError):
+        await rig.send()
+    assert (latest(rig)["status"], latest(rig)["outcome"]) == (500, "refused")

@@ -6,7 +6,7 @@ import pytest
 
 from epp import api
 from tests.support.gate import Gate, virtual
-from tests.support.internals import brief
+from tests.support.internals import brief, full
 from tests.support.plugins import endpoint, pipeline
 
 
@@ -80,6 +80,10 @@ async def test_after_its_hold_a_request_is_under_flow_control():
     assert (gate.order, gate.refused) == (["first"], {})
     await asyncio.sleep(2)
     assert gate.refused == {"second": (429, "rejected-ttl-expired")}
+    assert "after 30.00 s held and 10.00 s in the queue" in explained(gate, "second")
+    timeline = full(gate.flights["second"].decision, gate.runtime.now())["timeline"]
+    events = [(each["event"], round(each["after_s"])) for each in timeline]
+    assert events == [("arrived", 0), ("held", 0), ("hold ended", 30), ("refused", 40)]
 
 
 @virtual

@@ -8,13 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epp import api
-from tests.support.gate import ROLE, Gate, virtual
+from tests.support.gate import ROLE, Gate, disaggregated, profile, virtual
 from tests.support.internals import run_in_virtual_time
 from tests.support.plugins import endpoint, entry
-
-
-def profile(name, *plugins):
-    return {"name": name, "plugins": [{"pluginRef": plugin} for plugin in plugins]}
 
 
 def own(kind):
@@ -120,13 +116,6 @@ async def test_an_endpoint_that_recovers_is_offered_to_those_that_wait():
     host.set_health(pool[1], "ready")
     await asyncio.sleep(1.3)
     assert gate.pick("second") == "b"
-
-
-def disaggregated(slots=1):
-    decider = entry("prefix-based-pd-decider", nonCachedTokens=50)
-    handler = entry("disagg-profile-handler", deciders={"prefill": decider["name"]})
-    profiles = [profile("prefill", "prefill-filter"), profile("decode", "decode-filter")]
-    return Gate("prefill-filter", "decode-filter", decider, handler, profiles=profiles, slots=slots)
 
 
 @virtual
@@ -361,6 +350,22 @@ async def test_large_bodies_that_wait_are_read_again_seldom_and_one_at_a_time(su
     Stopwatch.screened_at.clear()
     await asyncio.sleep(1.1)
     assert len(set(Stopwatch.screened_at)) == len(Stopwatch.screened_at) == looks
+
+
+@pytest.mark.parametrize(
+    ("endpoints", "size", "offers"), [(2, 0, 16), (1000, 0, 2), (2, 1 << 20, 4)]
+)
+@virtual
+async def test_fewer_offers_are_made_in_one_go_if_each_is_dear(endpoints, size, offers):
+    gate = Gate(own(ByModel))
+    gate.set_pool(pool := [endpoint(f"m{n}", in_flight=1) for n in range(endpoints)])
+    for number in range(17):
+        await gate.send(number, text="x" * size)
+    gate.set_pool([*pool, endpoint("of another model")])
+    ByModel.screened = 0
+    while not ByModel.screened:
+        await asyncio.sleep(0)
+    assert ByModel.screened == offers
 
 
 class OnlyA(api.Filter):

@@ -90,3 +90,14 @@ class Gate:
 
     def pick(self, name):
         return self.flights[name].decision.endpoint.name
+
+
+def profile(name, *plugins):
+    return {"name": name, "plugins": [{"pluginRef": plugin} for plugin in plugins]}
+
+
+def disaggregated(slots=1):
+    decider = entry("prefix-based-pd-decider", nonCachedTokens=50)
+    handler = entry("disagg-profile-handler", deciders={"prefill": decider["name"]})
+    profiles = [profile("prefill", "prefill-filter"), profile("decode", "decode-filter")]
+    return Gate("prefill-filter", "decode-filter", decider, handler, profiles=profiles, slots=slots)

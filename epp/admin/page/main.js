@@ -18,12 +18,14 @@ function showConfig({ yaml, source, loaded_at: loadedAt }) {
   refill("config-note", `from ${source}, loaded ${new Date(loadedAt * 1000).toLocaleString()}`);
 }
 
-function verdict({ error, banners, overall }) {
+function verdict({ error, banners, overall, endpoints }) {
   const since = lastSeen ? ` This is how it stood at ${clock(lastSeen)}.` : "";
   if (error) return ["bad", `The picker is unreachable (${error.message}).${since}`];
   if (banners.some(({ tone }) => tone === "bad")) return ["bad", "Failing"];
   if (banners.length) return ["warn", "Needs attention"];
-  return overall.picks || overall.ended ? ["good", "Healthy"] : ["muted", "Idle"];
+  if (overall.ended) return ["good", "Healthy"];
+  // Until a request ends, a long answer looks the same as a server that hangs.
+  return ["muted", endpoints.some((e) => e.in_flight) ? "Busy" : "Idle"];
 }
 
 async function refresh() {

@@ -25,6 +25,8 @@ DOUBT_EVERY = 1.0
 # A TTL restarts when the pool empties or fills. No wait outlasts the longer TTL plus this.
 TTL_RESTART_ALLOWANCE = 2.0
 OFFERS_AT_ONCE = 16  # then other streams get their turn on the event loop
+# An offer reads the body and looks at the pool, so it counts once more for each of these.
+ENDPOINTS_AN_OFFER, BYTES_AN_OFFER = 128, LARGE_BODY // OFFERS_AT_ONCE
 MAX_HELD = 10_000
 
 
@@ -174,8 +176,9 @@ class Queue:
             self._offer(ticket, full)
             # Pausing after an offer that changed nothing would only have it made again.
             if was_in_doubt or ticket.lane is not lane:
-                offers += 1
-                if offers == OFFERS_AT_ONCE or ticket.size > LARGE_BODY:
+                offers += 1 + len(self._pool.endpoints) // ENDPOINTS_AN_OFFER
+                offers += ticket.size // BYTES_AN_OFFER
+                if offers >= OFFERS_AT_ONCE:
                     pause = PAUSE if ticket.size > LARGE_BODY else 0
                     break
         self._metrics.cycle.observe(perf_counter() - started)

@@ -3,6 +3,7 @@
 import ipaddress
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from math import isfinite
 
 from epp.api import Endpoint, Endpoints, PoolState, Reading, Request
 from epp.api.endpoint import Metrics
@@ -60,6 +61,8 @@ class Pool:
     def report(self, endpoint: Endpoint, reading: Reading) -> bool:
         """Record a scrape of an endpoint that is in the pool, and say whether it gave any load."""
         waiting, running, kv_usage = _gauges(reading)  # first: it raises if given something else
+        if not isfinite((waiting or 0) + (running or 0) + (kv_usage or 0)):
+            raise ValueError("a reading's gauges must be finite numbers, or None")
         endpoint.reading = reading
         self._means = None
         gave_load = not (waiting is running is kv_usage is None)

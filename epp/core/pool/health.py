@@ -11,8 +11,8 @@ from .marks import DrainMarks
 
 log = logging.getLogger(__name__)
 STATES: tuple[State, ...] = get_args(State)
-_EJECTED = ("failing", "unreachable")
-_SERVING = ("ready", "on trial")
+EJECTED = ("failing", "unreachable")
+SERVING = ("ready", "on trial")
 _LAST_RESORT = ("failing", "unreachable", "loading")  # these may work after all
 _OPERATOR = "operator"  # the witness that reports the marks
 
@@ -111,10 +111,12 @@ class HealthBoard:
         self._update_sidelined(endpoint)
         if not changed:
             return
-        ejecting = state in _EJECTED and endpoint not in self.ejected
+        ejecting = state in EJECTED and endpoint not in self.ejected
         self.ejections += ejecting
-        _list(self.ejected, endpoint, ejecting or (endpoint in self.ejected and state != "ready"))
-        _list(self.on_trial, endpoint, state == "on trial")
+        _set_membership(
+            self.ejected, endpoint, ejecting or (endpoint in self.ejected and state != "ready")
+        )
+        _set_membership(self.on_trial, endpoint, state == "on trial")
         level = logging.WARNING if ejecting else logging.INFO
         log.log(level, "%s is %s%s", endpoint.address, state, cause and f": {cause}")
         if state == "draining" and (warning := self.warning_if_last(endpoint)):
@@ -126,7 +128,7 @@ class HealthBoard:
     def _update_sidelined(self, endpoint: Endpoint) -> None:
         sidelined = dict(self.sidelined)
         sidelined[endpoint] = endpoint.health
-        if endpoint.health.state in _SERVING:
+        if endpoint.health.state in SERVING:
             del sidelined[endpoint]
         self.sidelined = sidelined
 
@@ -154,5 +156,5 @@ class HealthBoard:
         ]
 
 
-def _list(listed: set[Endpoint], endpoint: Endpoint, belongs: bool) -> None:
+def _set_membership(listed: set[Endpoint], endpoint: Endpoint, belongs: bool) -> None:
     (listed.add if belongs else listed.discard)(endpoint)

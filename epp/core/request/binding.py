@@ -9,7 +9,7 @@ from ..flow.bands import Ticket
 from ..flow.queue import Queue
 from ..metrics.names import Labels
 from ..scheduling.pipeline import ParserSteps
-from ..scheduling.profile import Avoided, NoRoom
+from ..scheduling.profile import FLOW_CONTROL, HOLDING, Avoided, NoRoom
 from .candidates import Candidates
 from .deciding import Decider
 
@@ -40,6 +40,8 @@ class Binding:
         self._produced: list[Slot[Any]] = []
         """The shared data that the other producers can make again."""
         self._hold: Hold | None = None
+        self._held_at: float | None = None
+        """Set if the hold did make it wait."""
         self._candidates_hash = 0
         self._is_stale = self._is_unparsed = False
 
@@ -88,6 +90,7 @@ class Binding:
             ticket.held, ticket.held_until = True, self._runtime.now() + hold_seconds
         turn = self._queue.wait(ticket, self)
         if not turn.done():
+            self._held_at = self._runtime.now() if hold_seconds else None
             self._shrink()
         await turn
 
@@ -120,11 +123,11 @@ class Binding:
         """Decide and commit. Nothing awaits in between, so the next request sees this pick."""
         endpoints, flow, avoided = candidates.required(), self._pipeline.flow, []
         if room is not None:
-            avoided.append(Avoided.all_but(room, endpoints, flow.detector.name, waits=True))
+            avoided.append(Avoided.all_but(room, endpoints, FLOW_CONTROL, waits=True))
         if flow.hold and self._hold:
             fitting = flow.hold.with_room(self._hold, room or endpoints)
             held = bool(self._ticket and self._ticket.held)
-            avoided.append(Avoided.all_but(fitting, room or endpoints, flow.hold.hold.name, held))
+            avoided.append(Avoided.all_but(fitting, room or endpoints, HOLDING, waits=held))
         if self._is_stale:
             self._pipeline.produce_again(self._request, endpoints, self._awaited or set())
         self._commit(self._decider.choose(endpoints, avoided))
@@ -159,8 +162,9 @@ class Binding:
             self._parser.parse.call_or_reject(self._request)
 
     def _explain_wait(self, ticket: Ticket) -> None:
-        decision = self._decider.decision
-        decision.waited = self._runtime.now() - ticket.queued_at
-        if self._hold and ticket.delayed and ticket.held_until > ticket.queued_at:
-            decision.held_for = self._hold.reason
+        decision, now = self._decider.decision, self._runtime.now()
+        decision.waited = now - ticket.queued_at
+        if self._hold and self._held_at is not None:
+            decision.held_for, decision.held_at = self._hold.reason, self._held_at
+            decision.held_seconds = min(now, ticket.held_until) - self._held_at
             decision.hold_ran_out = not ticket.held

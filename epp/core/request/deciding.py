@@ -12,7 +12,7 @@ from epp.api import Endpoint, Endpoints, Rejected, Request
 from ..runtime import Runtime
 from ..scheduling.decisions import Decision
 from ..scheduling.pipeline import Pipeline
-from ..scheduling.profile import Avoided, NoRoom
+from ..scheduling.profile import ON_TRIAL, Avoided, NoRoom
 from . import reading
 from .candidates import Candidates, find_candidates
 
@@ -76,7 +76,7 @@ class Decider:
         if on_trial := self.runtime.pool.health.on_trial:
             # One is picked only as the request's trial, or if no other will do.
             untried = {e for e in on_trial if e is not request.trial}
-            avoided = [Avoided("on trial", untried, waits=False), *avoided]
+            avoided = [Avoided(ON_TRIAL, untried, waits=False), *avoided]
         headers, started = dict(request.set_headers), perf_counter()
         try:
             return self.pipeline.schedule(request, candidates, avoided, decision.runs)

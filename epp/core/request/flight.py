@@ -57,6 +57,9 @@ class Flight:
         except Rejected as error:
             self.refuse(error)
             raise
+        except Exception:  # or the page would say that the client left
+            self.decision.refuse(Rejected(500, "the endpoint picker failed; see its log"))
+            raise
         finally:
             self._record()
             if not self.response:
@@ -130,6 +133,9 @@ class Flight:
     def _end_unrouted(self, refusal: Rejected | None) -> None:
         if not (self._destination or self._ended_unrouted):
             self._ended_unrouted = True
+            # Only now, since a wait that is cancelled may yet be followed by a refusal.
+            if self.decision.decided_at is not None:
+                self._runtime.last_minute.ended(self.decision)
             for step in self.pipeline.hooks.unrouted:
                 step.call_or_skip(self.request, refusal)
 
@@ -138,8 +144,8 @@ class Flight:
             match = self.pipeline.prefix_match.get(self.request)
             self.decision.settle(self.request, match, self._runtime.now())
             self._runtime.decisions.add(self.decision)
-            if not self.decision.probe:
-                self._runtime.last_minute.decided(self.decision)
+            if self.response:
+                self._runtime.last_minute.routed(self.decision)
 
     def respond(self, sent: dict[str, str], served: str, observed: bool) -> None:
         """The response's headers arrived."""

@@ -4,12 +4,14 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from epp.api import Endpoint, Endpoints, PrefixMatch, Rejected, Request, Response, Usage
 from epp.api.endpoint import Metrics
 from epp.api.instruments import MAX_LABEL_LENGTH
 from epp.api.request import Outcome
 
+from .. import headers
 from .profile import ProfileRun
 from .screening import Screening
 
@@ -18,6 +20,14 @@ VERBOSE = 15  # the log level of --v 3
 MAX_DECISIONS = 2000
 MAX_CELLS = 1_000_000  # one endpoint's value in one column: some 20 bytes
 _CELLS_FOR_TERMS = 4  # what a scorer is taken to keep of each endpoint, to explain itself
+
+
+class Refusal(NamedTuple):
+    """What the picker answered in place of a pick."""
+
+    status: int
+    message: str
+    reason: str
 
 
 @dataclass(slots=True, eq=False)
@@ -35,8 +45,11 @@ class Decision:
     tenant: str = ""
     priority: int = 0
     waited: float = 0.0
+    """The seconds in the queue, held or not."""
     held_for: str = ""
     """What a hold policy had it wait for, if one did."""
+    held_at: float = 0.0
+    held_seconds: float = 0.0
     hold_ran_out: bool = False
     probe: bool = False
     """Only a question: nothing was sent or counted."""
@@ -61,8 +74,7 @@ class Decision:
     prompt_tokens: int = 0
     matched_tokens: int = 0
 
-    refusal: tuple[int, str, str] | None = None
-    """The status, the message and the reason of what the picker answered in place of a pick."""
+    refusal: Refusal | None = None
     status: int = 0
     served: str = ""
     """The address that Envoy says it tried last."""
@@ -92,7 +104,9 @@ class Decision:
         self.decided_at = now
         self.model = request.model[:MAX_LABEL_LENGTH]
         self.target_model = request.target_model[:MAX_LABEL_LENGTH]
-        self.tenant, self.priority = request.fairness_id[:MAX_LABEL_LENGTH], request.priority
+        # A request that was never read has its fairness id only in the header.
+        tenant = request.fairness_id or request.headers.get(headers.FAIRNESS_ID, "")
+        self.tenant, self.priority = tenant[:MAX_LABEL_LENGTH], request.priority
         if self.endpoint is None:
             self.ended_at = now
         if self.endpoint and match:
@@ -105,12 +119,18 @@ class Decision:
 
     def refuse(self, error: Rejected) -> None:
         # Not the exception, whose traceback holds the body.
-        self.refusal = error.status, str(error.message)[:1000], error.reason
+        self.refusal = Refusal(error.status, str(error.message)[:1000], error.reason)
 
     @property
     def refused(self) -> bool:
         """Not if a plugin gave the answer that was asked for."""
-        return self.refusal is not None and self.refusal[0] != 200
+        return self.refusal is not None and self.refusal.status != 200
+
+    @property
+    def other_picks(self) -> list[tuple[str, Endpoint]]:
+        """The first picks of the profiles beside the destination's, such as prefill, by name."""
+        picks = ((run.name, run.picked[0]) for run in self.runs if run.picked)
+        return [pick for pick in picks if pick[1] is not self.scheduled] if self.endpoint else []
 
     @property
     def server_name(self) -> str:
@@ -123,13 +143,14 @@ class Decision:
     def error(self) -> str:
         """What went wrong, as a status or an outcome. Empty if nothing did."""
         if self.refusal and self.refused:
-            return str(self.refusal[0])
+            return str(self.refusal.status)
         if not self.failed:
             return ""
         return str(self.status if self.status >= 400 else self.outcome)
 
     @property
     def cells(self) -> int:
+        """About how many values it keeps, as a measure of its memory."""
         columns = sum(
             len(run.survivors) + len(run.columns) + _CELLS_FOR_TERMS * len(run.explainers) + 1
             for run in self.runs
@@ -169,7 +190,7 @@ def _log(d: Decision) -> None:
     if d.endpoint:
         fields["pick"] = d.endpoint.address
     if d.refusal:  # not its message, in which a plugin might quote the request
-        fields["status"], _, fields["reason"] = d.refusal
+        fields["status"], fields["reason"] = d.refusal.status, d.refusal.reason
     own_answer = "refused" if d.refused else "answered"
     what = own_answer if d.refusal else "routed" if d.endpoint else "abandoned"
     log.log(VERBOSE, "%s %s", "probe" if d.probe else "request", what, extra={"fields": fields})

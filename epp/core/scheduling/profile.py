@@ -13,6 +13,9 @@ from epp.api.scores import Reason, Terms
 
 from ..steps import BadResult, Step
 
+# The causes for which candidates are avoided. A profile's record lists them with its filters.
+ON_TRIAL, FLOW_CONTROL, HOLDING = "on trial", "flow control", "holding"
+
 
 class NoRoom(Exception):
     """Only these endpoints will do, and none of them has room, so the request must wait."""

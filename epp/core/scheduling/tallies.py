@@ -27,6 +27,8 @@ class Tally:
     """Of those that ended, the refused and the failed, by their status or outcome."""
     gave_up: int = 0
     """Of those that ended, the ones whose client left before any output."""
+    unfinished: int = 0
+    """Of those that ended, the ones that broke off for a cause that the proxy does not tell."""
     passed_over: int = 0
     """How often Envoy tried the endpoint in vain, and failed over to another."""
 
@@ -38,6 +40,7 @@ class Tally:
         self.reported_cached_tokens += other.reported_cached_tokens
         self.ended += other.ended
         self.gave_up += other.gave_up
+        self.unfinished += other.unfinished
         self.passed_over += other.passed_over
         if other.errors:
             self.errors.update(other.errors)
@@ -54,11 +57,12 @@ class LastMinute:
         self._now = now
         self._slots: deque[tuple[int, Tallies]] = deque(maxlen=_SLOTS)
 
-    def decided(self, decision: Decision) -> None:
-        if decision.endpoint is None:
-            self.ended(decision)
-            return
-        tally = self._current()[decision.endpoint]
+    def routed(self, decision: Decision) -> None:
+        tallies = self._current()
+        if len(decision.runs) > 1 and not decision.verdict:  # a shadow's own picks get nothing
+            for _, endpoint in decision.other_picks:
+                tallies[endpoint].picks += 1
+        tally = tallies[decision.endpoint]
         tally.picks += 1
         tally.prompt_tokens += decision.prompt_tokens
         tally.matched_tokens += decision.matched_tokens
@@ -73,6 +77,8 @@ class LastMinute:
             tally.errors[error] += 1
         elif decision.outcome == "left waiting" or not (decision.endpoint or decision.refusal):
             tally.gave_up += 1
+        elif decision.outcome == "incomplete":
+            tally.unfinished += 1
         if usage and usage.input_tokens and usage.cached_tokens is not None:
             tally.reported_prompt_tokens += usage.input_tokens
             tally.reported_cached_tokens += min(usage.cached_tokens, usage.input_tokens)
