@@ -56,9 +56,9 @@ async def test_a_reset_frees_a_place_in_the_queue_at_once():
     running, leaving, staying = proxies = [Proxy(service) for _ in range(3)]
     for proxy in proxies:
         proxy.say(*asking())
-    await until(lambda: len(list(rig.runner.queue.waiting())) == 2)
+    await until(lambda: rig.runner.queue.bands.size()[0] == 2)
     leaving.stream.reset()
-    assert len(list(rig.runner.queue.waiting())) == 1
+    assert rig.runner.queue.bands.size()[0] == 1
     running.stream.reset()
     await until(lambda: staying.replies)
     assert (leaving.replies, service.streams) == ([], {staying.stream})
