@@ -22,7 +22,7 @@ _OF_PLUGINS = {
     "token-producer": "Without a tokenizer sidecar, the pool's engines give the tokens.",
     "predicted-latency": "Latency is predicted in the picker, so no sidecar is called for it.",
     "latency-slo-admitter": "An admitter's refusal is 429.",
-    "disagg-profile-handler": "With no prefill endpoint left, the decoder works alone by default.",
+    "disagg-profile-handler": "A missing prefill endpoint refuses only with requirePrefill.",
     "redis": "Replicas share state with ours only, not with Go pickers.",
     "model-router": "A request goes only to the endpoints that serve its model.",
 }
@@ -34,6 +34,11 @@ _UNREAD_VARIABLE = re.compile(
 def differences(container: Container, settings: Settings, config: PickerConfig) -> Iterator[str]:
     if not settings.config_file and not settings.config_text:
         yield "With no config, our default policy routes, not the Go picker's."
+    elif not config.feature_gates:
+        yield (
+            "Without flow control, the saturation detector is added as a filter only under "
+            "apiVersion llm-d.ai/v1. Since v0.11 the Go picker always adds it."
+        )
     ejectors = [plugin.parameters for plugin in config.plugins if plugin.type == EJECTOR]
     if all(parameters.get("enabled") is not False for parameters in ejectors):
         yield "An endpoint whose requests keep failing is ejected for a while."
