@@ -1,5 +1,6 @@
 """The `epp` command."""
 
+import errno
 import io
 import sys
 from importlib.metadata import version
@@ -9,9 +10,11 @@ from epp.base.usage import UsageError
 from epp.files.validation import suggest
 
 from .commands import COMMANDS, run
+from .streams import announce, discard, open_closed_streams
 
 
 def main() -> int:
+    open_closed_streams()
     command, argv = "serve", sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a config's words may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -25,13 +28,21 @@ def main() -> int:
             command, *argv = argv
             if command not in COMMANDS:
                 raise UsageError(f"unknown command {command}; {suggest(command, COMMANDS)}")
-        return run(command, argv)
+        status = run(command, argv)
+        sys.stdout.flush()
+        return status
     except (UsageError, ConfigError) as error:
         for line in str(error).splitlines():
-            print(f"error: {line}", file=sys.stderr)
+            announce(f"error: {line}", sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as in `epp plugins | head`
-        sys.stderr.close()
+        discard(sys.stdout)
         return 0
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        discard(sys.stdout)
+        announce(f"error: cannot write: {error.strerror}; make room", sys.stderr)
+        return 1

@@ -3,14 +3,18 @@ import io
 import os
 import signal
 import socket
+import subprocess
+from contextlib import suppress
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from tests.cli.commands import epp, eventually, is_alive
+from tests.cli.commands import EPP, epp, eventually, is_alive
 from tests.support.internals import MODEL_NAME, EngineModel, process, running_server
+from tests.support.kv_events import free_port
+from tests.support.waiting import until
 
 SERVING = r"Send requests to (\S+)"
 
@@ -191,3 +195,24 @@ def test_without_the_extra_envoy_comes_from_path_or_is_reported_missing(monkeypa
         process.find_envoy()
     (tmp_path / "envoy").touch(mode=0o755)
     assert process.find_envoy() == tmp_path / "envoy"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+async def test_it_serves_with_streams_that_are_closed_or_full(server):
+    port = free_port()
+    command = [EPP, "up", f"--port={port}", f"--endpoints={server.address}"]
+    with subprocess.Popen(["sh", "-c", 'exec "$@" <&- >/dev/full 2>&-', "sh", *command]) as running:
+
+        async def answers():
+            assert running.poll() is None
+            with suppress(aiohttp.ClientError):
+                async with aiohttp.request("GET", f"http://127.0.0.1:{port}/v1/models") as reply:
+                    return reply.ok
+
+        try:
+            await until(answers)
+            await until(lambda: os.readlink(f"/proc/{running.pid}/fd/1") == os.devnull)
+            assert await answers()
+        finally:
+            running.send_signal(signal.SIGINT)
+        assert await asyncio.to_thread(running.wait) == 0

@@ -26,6 +26,7 @@ from epp.server import app, logs
 from .. import local
 from ..envoy_flags import EnvoyFlags, IpAddress
 from ..https import checked_certificate
+from ..streams import announce
 from .serve import ServeFlags
 
 log = logging.getLogger(__name__)
@@ -155,16 +156,14 @@ def run_gateway(work: Coroutine[Any, Any, None]) -> int:
 async def _serve(settings: UpFlags) -> None:
     stop = app.stop_signal()
     async with running_gateway(settings, stop) as gateway:
-        print(
+        lines = (
             f"Send requests to {gateway.url}",
             f"The status page is at {gateway.admin_url}/debug/",
             f"Metrics are at {gateway.admin_url}/metrics",
             f"Endpoints: {', '.join(e.address for e in gateway.endpoints) or 'none yet'}",
             "Ctrl-C stops.",
-            sep="\n",
-            file=sys.stderr if settings.logs_to_stdout else sys.stdout,
-            flush=True,
         )
+        announce("\n".join(lines), sys.stderr if settings.logs_to_stdout else sys.stdout)
         await gateway.until(stop)
         if stop.result() == signal.SIGTERM:
             # A second signal cuts the drain short.
