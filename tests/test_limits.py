@@ -88,7 +88,7 @@ def test_msgspec_says_where_a_value_ends():
 
 def test_a_no_break_space_is_named():
     with pytest.raises(ConfigError, match="line 2 has a no-break space"):
-        parse_documents("a: 1\nb:\xa02\nc: 3\n", "endpoints.yaml")
+        parse_documents("a: 1\n'b':\xa02\nc: 3\n", "endpoints.yaml")
 
 
 def test_a_quoted_output_limit_counts():

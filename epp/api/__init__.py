@@ -3,6 +3,7 @@
 from epp.base.network import BoundedReader
 from epp.base.notices import Notices
 from epp.files.problems import ConfigError
+from epp.files.secrets import read_secret
 from epp.files.watched import WatchedFile
 
 from .data import (
@@ -107,4 +108,5 @@ __all__ = [
     "Usage",
     "UsageLimitPolicy",
     "WatchedFile",
+    "read_secret",
 ]

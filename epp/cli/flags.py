@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from epp.base.usage import UsageError, flag
-from epp.files.validation import describe, suggest
+from epp.files.validation import closest, describe
 
 # The flag --json hides a deprecated method of pydantic's, which nothing calls.
 warnings.filterwarnings("ignore", 'Field name "json" in ')
@@ -97,8 +97,9 @@ class Flags(BaseSettings):
                 spelled, equals, value = "v", "=", short[1]
             name = spelled.replace("-", "_")
             if name not in cls.model_fields or name == cls.arguments_field:
-                hint = suggest(f"--{spelled}", map(flag, cls.model_fields))
-                raise UsageError(f"unknown flag --{spelled}; {hint} (see {command} --help)")
+                close = closest(name, cls.model_fields.keys() - {cls.arguments_field})
+                hint = f"; did you mean {flag(close)}?" if close else ""
+                raise UsageError(f"unknown flag --{spelled}{hint} (see {command} --help)")
             if not equals:
                 # As in Go, a boolean never takes the next word.
                 boolean = cls.model_fields[name].annotation in (bool, bool | None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from epp.files.validation import KeyPath, Report, find_key, fold
+from epp.files.validation import KeyPath, Report, find_key, fold, read_key
 
 _DROPPED = object()  # holds a list entry's place, so that those after it keep their index
 
@@ -28,7 +28,7 @@ class Draft(dict[str, Any]):
         return self._moved.get(key, (*self.at, key))
 
     def read(self, key: str) -> Any:
-        return self.get(find_key(self, key) or key)
+        return read_key(self, key)
 
     def text(self, key: str) -> str:
         value = self.read(key)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from epp.api import ConfigError
 from epp.files.documents import Block, parse_documents, read_text
 from epp.files.problems import Problem
-from epp.files.validation import Report
+from epp.files.validation import Report, find_key, read_key
 
 from .draft import editable, walk
 from .schema import API_VERSION, KIND, PickerConfig
@@ -70,12 +70,11 @@ def load_document(
     root: Any, source: str, directory: Path | None = None, old_flags: OldFlags = None
 ) -> LoadedConfig:
     report = Report(source, root)
-    if not isinstance(root, Block) or root.get("kind") not in (KIND, None):
-        found = root["kind"] if isinstance(root, Block) else "no keys"
-        report.error(("kind",), f"expected {KIND}, found {found}")
+    kind, version = read_key(root, "kind"), read_key(root, "apiVersion")
+    if not isinstance(root, Block) or kind not in (KIND, None):
+        report.error(("kind",), f"expected {KIND}, found {kind or 'no keys'}")
         raise ConfigError(report.errors)
-    version = root.get("apiVersion")
-    if root.get("kind") is None:
+    if kind is None:
         report.error(("kind",), f"is required; add kind: {KIND}")
     if version is None:
         report.error(("apiVersion",), f"is required; add apiVersion: {API_VERSION}")
@@ -85,7 +84,7 @@ def load_document(
         report.warn(("apiVersion",), f"{version} is an old spelling; write {API_VERSION}")
     _check_values(report)
     data = upgrade(report, version == OLD_API_VERSION, old_flags or {})
-    data["apiVersion"] = API_VERSION
+    data[find_key(data, "apiVersion") or "apiVersion"] = API_VERSION
     config = report.validate(PickerConfig, data) or _salvage(report, data)
     names = {plugin.name or plugin.type for plugin in config.plugins}
     rejected = {name_of(plugin) for plugin in editable(data).entries("plugins")} - names

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from epp.api import ConfigError
 from epp.files.documents import Block, Text, parse_documents
 from epp.files.problems import Problem
-from epp.files.validation import find_key
+from epp.files.validation import read_key
 
 from .load import only_document
 from .schema import KIND
@@ -45,8 +45,7 @@ def find_configs(
 def is_config(node: Any) -> bool:
     if not isinstance(node, Block):
         return False
-    kind = node.get(find_key(node, "kind") or "kind")
-    return kind == KIND or ("schedulingProfiles" in node and "plugins" in node)
+    return read_key(node, "kind") == KIND or ("schedulingProfiles" in node and "plugins" in node)
 
 
 def _within(node: Any, source: str, skipped: Container[int]) -> Iterator[Found | Problem]:

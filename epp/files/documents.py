@@ -13,6 +13,7 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # counted with aliases expanded
 MAX_DEPTH = 64
 _CHARACTERS_PER_VALUE = 64  # each alias of a text may become a copy of it
+_BEFORE_VALUE = re.compile(r"^\s*(?:-\s+)*(?:[\w./-]+:\s+)?")
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -63,6 +64,8 @@ def parse_documents(text: str, source: str, first_line: int = 1) -> list[Any]:
     """The documents that are not empty, with mappings as `Block`s."""
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
+    if "\xa0" in text:  # as pasted from a web page or a chat
+        text = "\n".join(map(_with_plain_spaces, text.split("\n")))
     converter = _Converter(source, first_line)
     try:
         converter.check_depth(text)
@@ -70,7 +73,9 @@ def parse_documents(text: str, source: str, first_line: int = 1) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + first_line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        if "cannot start any token" in cause:
+        if re.search("^```", text, re.MULTILINE):
+            cause = "it has the ``` of a Markdown code block; remove those lines"
+        elif "cannot start any token" in cause:
             cause += "; indent with spaces, and quote values that start with a symbol"
         if "\xa0" in text:
             found = text.count("\n", 0, text.index("\xa0")) + first_line
@@ -79,6 +84,11 @@ def parse_documents(text: str, source: str, first_line: int = 1) -> list[Any]:
     except (yaml.YAMLError, UnicodeError):
         raise _error(source, 0, "holds control characters; save it as UTF-8 text") from None
     return [document for document in documents if document is not None]
+
+
+def _with_plain_spaces(line: str) -> str:
+    """With spaces for the no-break spaces around a line's value. Those within it stay."""
+    return _BEFORE_VALUE.sub(lambda m: m[0].replace("\xa0", " "), line.rstrip("\xa0\r"))
 
 
 def _error(source: str, line: int, message: str, key: str = "") -> ConfigError:

@@ -13,6 +13,10 @@ from .problems import ConfigError, Problem
 
 M = TypeVar("M", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
+MAX_ERRORS = 50
+_LIKENESS = 0.75  # that of two swapped letters in four
+# Comparing is slow, and a reload does it on the event loop.
+_MAX_NAMES, _MAX_WORD = 250, 80
 _PLAIN_WORDS = {
     "missing": "is required; add it",
     "model_type": "expected keys and values",
@@ -33,14 +37,22 @@ def load_text(text: str, source: str, model: type[M]) -> M:
     return result
 
 
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """The known name of which the word is a likely misspelling, if there is one."""
+    names = {name.lower(): name for name in known}
+    if len(names) > _MAX_NAMES or len(word) > _MAX_WORD:
+        return None
+    close = get_close_matches(word.lower(), names, 1, _LIKENESS)
+    return names[close[0]] if close else None
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
-    names = {name.lower(): name for name in known}
-    if close := get_close_matches(word.lower(), names, 1):
-        return f"did you mean {names[close[0]]}?"
-    if not names:
+    shown = sorted(set(known))
+    if close := closest(word, shown):
+        return f"did you mean {close}?"
+    if not shown:
         return "remove it"
-    shown = sorted(names.values())
     return f"expected one of {', '.join(shown[:20])}{', ...' if len(shown) > 20 else ''}"
 
 
@@ -66,7 +78,12 @@ class Report:
         """For each rewriting of the document, where its paths were before."""
 
     def error(self, path: KeyPath, message: str) -> None:
-        self._add(self.errors, path, message)
+        """Raises `ConfigError` at the last one allowed, so that a hopeless file is soon refused."""
+        if len(self.errors) < MAX_ERRORS:
+            self._add(self.errors, path, message)
+        if len(self.errors) >= MAX_ERRORS:
+            more = Problem(self.source, 0, "", f"stopped at {MAX_ERRORS} errors; mend those first")
+            raise ConfigError([*sorted(self.errors), more])
 
     def warn(self, path: KeyPath, message: str) -> None:
         self._add(self.warnings, path, message)
@@ -127,6 +144,11 @@ def find_key(node: Any, key: str) -> str | None:
     if not isinstance(node, dict):
         return None
     return key if key in node else next((k for k in node if k.lower() == key.lower()), None)
+
+
+def read_key(node: Any, key: str) -> Any:
+    """The value of a key that is written in any case, or None."""
+    return node[written] if (written := find_key(node, key)) else None
 
 
 def _without(data: Any, paths: list[KeyPath]) -> Any:

@@ -26,8 +26,10 @@ def load(paths: str) -> Credentials:
         if user.auth_provider or user.username:
             raise ValueError("only tokens, client certificates and exec plugins are supported")
         tls = verify_cluster(config.cluster, user, config.abs_file)
-    except yaml.YAMLError:  # its text would quote the file, which holds secrets
-        raise _unusable(paths, "it is not YAML") from None
+    except yaml.YAMLError as error:  # its text would quote the file, which holds secrets
+        mark = getattr(error, "problem_mark", None)
+        near = f"near line {mark.line + 1}" if mark else "in UTF-8"
+        raise _unusable(paths, f"it is not YAML {near}") from None
     except KeyError as error:
         raise _unusable(paths, f"it lacks {error}") from None
     except (ConfigError, OSError, ValueError, TypeError, AttributeError) as error:
@@ -51,7 +53,10 @@ def _current_context(paths: str) -> SingleConfig:
     if not files:
         raise ValueError("there is no such file")
     for path in files:
-        config = KubeConfig.from_file(os.path.abspath(path))
+        # From bytes, so that YAML's own rules choose the encoding, as they do for kubectl.
+        if not isinstance(document := yaml.safe_load(Path(path).read_bytes()), dict):
+            continue
+        config = KubeConfig.from_dict(document, Path(os.path.abspath(path)))
         if config.current_context and (context := config.get()):
             return context
     raise ValueError("it has no current-context")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from epp.api import Endpoints
+from epp.api import Endpoints, read_secret
 from epp.api.endpoint import Access
 from epp.base.usage import UsageError
 
@@ -71,11 +71,9 @@ def _read_key(flags: AccessFlags) -> str:
     elif flags.server_api_key_file:
         place = "--server-api-key-file: the file"
         try:
-            with flags.server_api_key_file.open(errors="replace") as file:
-                key = file.read(_MAX_KEY_LENGTH + 2).strip()
-        except OSError as error:
-            message = f"{place} cannot be read ({error.strerror}); name one with the key in it"
-            raise UsageError(message) from None
+            key = read_secret(flags.server_api_key_file).strip()
+        except ValueError as error:
+            raise UsageError(f"{place} {error}") from None
     else:
         return ""
     if len(key) > _MAX_KEY_LENGTH or not re.fullmatch(r"[!-~]+", key):

@@ -3,9 +3,8 @@
 import os
 import re
 from logging import Logger
-from pathlib import Path
 
-from epp.api import ConfigError, WatchedFile
+from epp.api import ConfigError, WatchedFile, read_secret
 
 _MAX_LENGTH = 8192
 
@@ -23,11 +22,10 @@ class ApiKey:
             self.value = _checked(os.environ.get(variable, ""), "the variable that apiKeyEnv names")
         elif file:
             try:
-                with Path(file).open(errors="replace") as opened:
-                    self.value = _checked(opened.read(_MAX_LENGTH + 2), "apiKeyFile")
-            except OSError as error:
-                message = f"cannot read apiKeyFile: {error.strerror}; name a file with the key"
-                raise ValueError(message) from None
+                text = read_secret(file)
+            except ValueError as error:
+                raise ValueError(f"apiKeyFile {error}") from None
+            self.value = _checked(text, "apiKeyFile")
 
     async def follow(self, log: Logger) -> None:
         """Take each change of the file, until cancelled."""

@@ -93,6 +93,8 @@ class EndpointsFile(Params):
     @classmethod
     def _check_top_key(cls, data: Any) -> Any:
         """An error page or a misspelt key must not pass for an empty pool."""
+        if isinstance(data, list):
+            raise ValueError("is a bare list; put the line endpoints: above it")
         keys = {str(k).lower(): v for k, v in data.items()} if isinstance(data, dict) else {}
         unknown = [value for key, value in keys.items() if key not in cls.model_fields]
         if "endpoints" in keys or not unknown:

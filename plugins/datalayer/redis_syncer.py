@@ -14,13 +14,12 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from epp.api import Params, Syncer
+from epp.api import Params, Syncer, read_secret
 
 # For each stream, the entries that it keeps, and the seconds that it lasts after a write.
 LIMITS = {"load": (128, 10), "events": (20_000, 3600)}
 READ_AT_ONCE = 128
 _FIELD = b"m"
-_MAX_PASSWORD = 1 << 16
 
 
 class RedisParams(Params):
@@ -158,10 +157,9 @@ def _variable(parameter: str, name: str) -> str:
 
 def _password_in(path: str) -> str:
     try:
-        with open(path, errors="replace") as file:
-            password = file.read(_MAX_PASSWORD).rstrip("\r\n")
-    except OSError as error:
-        raise ValueError(f"passwordFile: {error.strerror}; name a readable file") from None
+        password = read_secret(path)
+    except ValueError as error:
+        raise ValueError(f"passwordFile {error}") from None
     if not password:
         raise ValueError("the file that passwordFile names is empty; put the password in it")
     return password

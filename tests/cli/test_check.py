@@ -1,5 +1,6 @@
 """`epp check` and `epp schema`."""
 
+import io
 import json
 import os
 import subprocess
@@ -109,6 +110,12 @@ def test_json_has_an_entry_for_each_file_and_standard_input(tmp_path):
     assert any(w.startswith("<stdin>:6: plugins[1].type: kv-cache") for w in old["warnings"])
     assert bad["errors"][0].startswith("bad.yaml:4:")
     assert "cannot be read" in absent["errors"][0]
+
+
+def test_empty_input_is_not_ok(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    assert run_command("check", ["-"]) == 1
+    assert "did the command before fail?" in capsys.readouterr().out
 
 
 def test_accents_survive_an_ascii_locale():

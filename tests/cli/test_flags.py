@@ -11,6 +11,7 @@ from tests.support.internals import (
     UpFlags,
     UsageError,
     configuration,
+    parse_endpoint,
     running,
 )
 from tests.support.plugins import config_text
@@ -98,6 +99,15 @@ def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
         ("--pool-name", "--pool-name needs a value"),
         ("--secure-serving=maybe", "--secure-serving: expected a valid boolean"),
         ("--drain-timeout=-1s", "such as 50ms"),
+        ("--api-key=x", r"unknown flag --api-key \(see"),
+        ("--host=x", r"unknown flag --host \(see"),
+        ("--poolName=x", "did you mean --pool-name"),
+        ("--endpoints=127.0.0.300:8000", "127.0.0.300 is neither an IP address nor a DNS name"),
+        ("--endpoints=10.0.1:8000", "10.0.1 is neither"),
+        ("--endpoints=a;b:8000", "a;b is neither"),
+        ("--endpoints=grpc://host:8000", "is not HOST:PORT"),
+        ("--endpoints=http://host:8000/llm/v1", "has a path"),
+        ("--endpoints=HTTPS://host,host:443", "with and without https"),
         ("--endpoints=host", "is not HOST:PORT"),
         ("--endpoints=host:99999", "is not HOST:PORT"),
         ("--metrics-client-ca-file=a", "needs --metrics-cert-dir"),
@@ -110,6 +120,12 @@ def test_each_bad_value_is_named_as_it_was_given(monkeypatch):
 def test_bad_flag(line, message):
     with pytest.raises(UsageError, match=message):
         ServeFlags.parse(line.split())
+
+
+@pytest.mark.parametrize("url", ["http://a.b:8000/v1", "HTTP://a.b:8000", "Https://a.b:8000/v1/"])
+def test_an_endpoint_may_be_a_clients_base_url(url):
+    found = parse_endpoint(*ServeFlags.parse([f"--endpoints={url}"]).endpoints)
+    assert (found.name, found.host, found.port) == ("a.b:8000", "a.b", 8000)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,9 @@ def test_bad_flags_are_named(ca, tmp_path, monkeypatch):
     )
     pair, secure = "--tls-cert={} --tls-key={}".format, "--endpoints=https://localhost"
     monkeypatch.setenv("TWO_LINES", f"{KEY}\n{KEY}")
+    (tmp_path / "marked").write_text(KEY, "utf-8-sig")
     cases = {
+        f"--server-api-key-file={tmp_path}/marked": "byte order mark; save it as ASCII",
         f"--tls-cert={certificate}": "--tls-cert and --tls-key go together",
         pair(tmp_path / "none", key): "--tls-cert: .* is not a file",
         pair(key, key): "--tls-cert: .* holds no PEM certificate",
@@ -169,7 +171,7 @@ def test_bad_flags_are_named(ca, tmp_path, monkeypatch):
         f"{secure} --server-ca-file={key}": "--server-ca-file: .* holds no certificate",
         f"{secure} --server-ca-file={tmp_path}/none": "--server-ca-file: .* No such file",
         f"{secure},localhost:443": "--endpoints: .*with and without https",
-        f"{secure}/v1": "--endpoints: .* is not HOST:PORT",
+        f"{secure}/llm/v1": "--endpoints: .* has a path",
         f"--endpoints=https://me:{KEY}@localhost": "--endpoints: .*no user or password",
         f"--server-api-key-file={KEY}": "--server-api-key-file: the file cannot be read",
         f"--server-api-key-file={key}": "--server-api-key-file: the file holds no key",

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from epp.api import ConfigError
-from tests.support.internals import Runtime, build_pipeline, load_config_file
+from epp.api import ConfigError, read_secret
+from tests.support.internals import Runtime, build_pipeline, kubeconfig, load_config_file
 from tests.support.plugins import HEAD, config_text, endpoint, entry, request
 
 TEXT = """\
@@ -17,6 +17,11 @@ kind: EndpointPickerConfig
 plugins:
 - type: queue-scorer
   name: größe
+"""
+KUBECONFIG = """\
+current-context: zoë
+contexts: [{name: zoë, context: {cluster: c}}]
+clusters: [{name: c, cluster: {server: "https://127.0.0.1:1"}}]
 """
 
 
@@ -36,6 +41,52 @@ def test_marked_encodings_keep_text_and_lines(load, encoding, newline):
     loaded = load(f"\ufeff{TEXT}oops: 1\n".replace("\n", newline).encode(encoding))
     assert loaded.config.plugins[0].name == "größe"
     assert [(problem.line, problem.key) for problem in loaded.report.errors] == [(6, "oops")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT.replace("kind", "Kind").replace("apiVersion", "apiversion"),
+        TEXT.replace(" ", "\xa0"),
+        TEXT.replace("\n", "\xa0\r\n"),
+    ],
+)
+def test_as_typed_or_pasted(load, text):
+    loaded = load(text)
+    assert (loaded.config, loaded.report.errors) == (load(TEXT).config, [])
+
+
+def test_a_no_break_space_within_a_value_stays(load):
+    assert load(TEXT.replace("größe", "a\xa0b")).config.plugins[0].name == "a\xa0b"
+
+
+def test_a_hopeless_file_is_refused_at_its_first_errors(load):
+    plugins = "".join(f"- {{type: queue-scorer, name: scorer-{n}}}\n" for n in range(300))
+    references = "".join(f"  - pluginRef: scorrer-{n}\n" for n in range(300))
+    loaded = load(f"{TEXT}{plugins}schedulingProfiles:\n- name: a\n  plugins:\n{references}")
+    with pytest.raises(ConfigError, match="stopped at 50 errors") as refused:
+        build_pipeline(loaded, Runtime())
+    assert len(refused.value.problems) == 51
+    assert "no plugin is called scorrer-0" in refused.value.problems[0].message
+    assert "did you mean" not in str(refused.value)  # comparing so many names is what is slow
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_secrets_and_kubeconfigs_as_windows_saves_them(tmp_path, encoding):
+    path = tmp_path / "file"
+    path.write_text("pass wörd\n  \n", encoding, newline="\r\n")
+    assert read_secret(path) == "pass wörd"
+    path.write_text(KUBECONFIG, encoding, newline="\r\n")
+    assert kubeconfig.load(str(path)).server == "https://127.0.0.1:1"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "has no current-context"), (KUBECONFIG + "\tx: 1", "near line 4")]
+)
+def test_a_bad_kubeconfig_gives_the_cause(tmp_path, text, cause):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(kubeconfig.NoCluster, match=cause):
+        kubeconfig.load(str(tmp_path / "config"))
 
 
 def test_json_indented_with_tabs(load):
@@ -58,6 +109,7 @@ DOUBLING = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for
 BAD = {
     "duplicate key": (TEXT + "  name: again\n", r"c.yaml:6: name: is given twice, first on line 5"),
     "tab": (TEXT + "\tx: 1\n", "c.yaml:6: is not valid YAML"),
+    "markdown": (f"```yaml\n{TEXT}```\n", "c.yaml:1: .*Markdown code block"),
     "unknown alias": (TEXT + "x: *nowhere\n", "c.yaml:6: is not valid YAML"),
     "template": (TEXT + "x: {{ .Values.x }}\n", "c.yaml:6: .*raw template"),
     "two documents": (TEXT + "---\n" + TEXT, "c.yaml:7: holds 2 YAML documents"),

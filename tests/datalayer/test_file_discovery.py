@@ -98,6 +98,12 @@ async def test_a_bad_file_keeps_the_set_and_a_bad_entry_is_left_out(path, caplog
     assert await ports(states) == []
 
 
+async def test_a_bare_list_is_told_what_it_lacks(path):
+    path.write_text("- {address: a, port: 1}")
+    with pytest.raises(ConfigError, match="put the line endpoints: above it"):
+        await anext(watch(path))
+
+
 async def test_a_swapped_symlink_is_followed(path):
     def publish(port):
         target, link = path.with_name(f"v{port}"), path.with_name("next")

@@ -252,7 +252,7 @@ async def test_the_go_pickers_syncer_is_a_spelling_of_ours(stack, tmp_path):
         ({"url": "redis://user:hunter/2@store"}, "percent-encoded"),
         ({"url": "redis://store?password=hunter2"}, "expected a URL"),
         ({"url": "redis://store", "passwordEnv": "hunter2"}, "passwordEnv names is empty"),
-        ({"url": "redis://store", "passwordFile": "hunter2"}, "name a readable file"),
+        ({"url": "redis://store", "passwordFile": "hunter2"}, "passwordFile cannot be read"),
         ({"url": "redis://store", "passwordFile": "a", "passwordEnv": "b"}, "not both"),
         ({"url": "redis://:hunter2@store", "caFile": "ca.pem"}, "rediss://"),
         ({"url": "rediss://:hunter2@store", "caFile": "absent.pem"}, "readable PEM"),

@@ -75,7 +75,7 @@ from epp.extproc.usage import MAX_JSON_BYTES, JsonUsage
 from epp.files import watched
 from epp.files.documents import parse_documents
 from epp.files.validation import models_in
-from epp.kube import access, client, watch
+from epp.kube import access, client, kubeconfig, watch
 from epp.kube.client import ApiError, connect
 from epp.kube.credentials import NoCluster
 from epp.kube.discovery import PODS, POOLS, ClusterPool
@@ -86,6 +86,7 @@ from epp.server.app import running
 from epp.server.certificates import metrics_certificate
 from epp.server.effective import effective_yaml, public_yaml
 from epp.server.reload import Reloader
+from epp.server.static_endpoints import parse_endpoint
 from epp.sim.calibration.fit import fit, held_out_errors
 from epp.sim.calibration.gauges import read_gauges
 from epp.sim.calibration.plan import Limits, Refused, measure

@@ -65,6 +65,10 @@ def read_file(name: str) -> CheckedFile:
         else:
             text = read_text(Path(name))
         file.documents = parse_documents(text, file.source)
+        if name == "-" and not file.documents:
+            file.errors.append(
+                Problem(file.source, 0, "", "is empty; did the command before fail?")
+            )
     except ConfigError as error:
         file.errors += error.problems
     return file

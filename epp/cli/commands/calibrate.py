@@ -15,7 +15,7 @@ from epp.api import Duration, Endpoint
 from epp.base.text import printable
 from epp.base.usage import UsageError
 from epp.server.access import AccessFlags, CredentialFlags, ServerAccess
-from epp.server.static_endpoints import parse_endpoint
+from epp.server.static_endpoints import is_https, parse_endpoint
 from epp.sim.calibration.client import Client, connected
 from epp.sim.calibration.fit import Errors, Fit, fit, held_out_errors, repeat_differences
 from epp.sim.calibration.gauges import ServerGauges
@@ -110,7 +110,7 @@ def _endpoint(flags: CalibrateFlags) -> Endpoint:
         endpoint = parse_endpoint(address)
     except ValueError as error:
         raise UsageError(printable(str(error))) from None
-    if flags.server_ca_file and not address.startswith("https://"):
+    if flags.server_ca_file and not is_https(address):
         raise UsageError("--server-ca-file needs an address that starts with https://")
     credentials = flags.model_dump(include=set(CredentialFlags.model_fields))
     ServerAccess(AccessFlags(endpoints=[address], **credentials)).pool_changed([endpoint], [])

@@ -64,6 +64,10 @@ def main(flags: EnvoyConfigFlags) -> int:
     eds_file = flags.eds_file.absolute()
     picker = _picker_command(flags, eds_file)
     access = ServerAccess(flags)
+    if (key_file := flags.server_api_key_file) and not key_file.read_bytes().isascii():
+        raise UsageError(
+            "--server-api-key-file: Envoy would send the file's byte order mark; save it as ASCII"
+        )
     bootstrap = Bootstrap(
         eds_file,
         full_duplex=flags.full_duplex,
