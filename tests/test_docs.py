@@ -2,13 +2,15 @@
 
 import re
 import sys
+from dataclasses import fields
 from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
 import yaml
 
-from epp.api import Plugin, PoolState, Request
+from epp import api
+from epp.api import Plugin, PoolState, Request, Response
 from tests.support.exported import exported_metrics
 from tests.support.internals import (
     COMMANDS,
@@ -61,6 +63,16 @@ def mentions(pattern, *pages):
     return {found for page in pages or PAGES for found in re.findall(pattern, PAGES[page])}
 
 
+def first_cells(text):
+    """The names in backticks in the first column of the text's tables."""
+    cells = re.findall(r"^\| (.*?) \|", text, re.MULTILINE)
+    return set(re.findall(r"`(\w+)", " ".join(cells)))
+
+
+def section(page, heading):
+    return PAGES[page].partition(f"# {heading}\n")[2].partition("\n#")[0]
+
+
 def flags_of(*commands):
     return {flag(name) for c in commands for name in c.model_fields if name != c.arguments_field}
 
@@ -110,6 +122,21 @@ async def test_an_example_plugin_loads_and_sees_a_request_through(source, exampl
     calls = runtime.telemetry.plugin_time.series
     assert any(sum(series.counts) for labels, series in calls.items() if kind in labels)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize("kind", [Request, Response])
+def test_the_fields_that_plugins_see_are_all_listed(kind):
+    public = {field.name for field in fields(kind) if not field.name.startswith("_")}
+    assert first_cells(section("docs/plugins.md", f"`{kind.__name__}`")) == public
+
+
+def test_every_role_and_hook_is_listed():
+    offered = [getattr(api, name) for name in api.__all__]
+    roles = {role.__name__ for role in Plugin.__subclasses__() if role in offered}
+    assert first_cells(section("docs/plugins.md", "Roles")) == roles
+
+    hooks = {name for name, value in vars(Plugin).items() if callable(value) and name[0] != "_"}
+    assert first_cells(section("docs/plugins.md", "Hooks").replace("`async ", "`")) == hooks
 
 
 @pytest.mark.parametrize("text", CONFIGS)
