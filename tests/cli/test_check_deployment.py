@@ -141,8 +141,7 @@ def test_a_secret_that_is_elsewhere_is_not_checked_and_one_that_is_not_given_is_
     assert check(config, deployment(), POOL)[1].splitlines()[-1] == NOT_ENOUGH
 
 
-def test_files_are_read_together_with_what_is_mounted_beside_the_config(check, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path])
+def test_files_are_read_together_with_what_is_mounted_beside_the_config(check):
     mounted = {
         "mounted.py": "from epp.api import Plugin\nclass Mine(Plugin): pass\n",
         "e.yaml": "endpoints:\n- {address: a, port: 0}\n",
@@ -155,6 +154,7 @@ def test_files_are_read_together_with_what_is_mounted_beside_the_config(check, c
     assert (status, role["ok"], in_deployment["verdict"]["enough"]) == (1, True, False)
     [error] = in_map["errors"]
     assert error.startswith("map.yaml:14: endpoints[0].port")
+    assert "mounted" not in sys.modules  # or the next picker would get this one
 
 
 @pytest.mark.parametrize(

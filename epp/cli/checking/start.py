@@ -4,6 +4,7 @@ The container's files are laid out in a temporary directory, and paths are point
 """
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -45,6 +46,16 @@ def try_start(picker: Picker) -> None:
         except (UsageError, OSError) as error:
             for line in str(error).splitlines():
                 picker.error(line.replace(root, ""))
+        finally:
+            _forget_modules(root)
+
+
+def _forget_modules(root: str) -> None:
+    """Another picker may mount another plugin under the same name."""
+    sys.path[:] = [entry for entry in sys.path if not entry.startswith(root)]
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(root):
+            del sys.modules[name]
 
 
 @contextmanager
