@@ -10,6 +10,8 @@ from tests.support.gate import Gate
 from tests.support.internals import run_in_virtual_time
 from tests.support.plugins import endpoint
 
+from .table import head, row
+
 ENDPOINTS, TURNS = 100, 1000
 
 
@@ -30,7 +32,7 @@ async def microseconds(waiting, flows, subsets):
 
 
 if __name__ == "__main__":
-    print("| Waiting | Flows | Subsets | µs |")
+    head("Waiting", "Flows", "Subsets", "µs")
     for shape in (10, 1, 1), (10_000, 1, 1), (10_000, 1000, 1), (10_000, 1, 50):
         cost = run_in_virtual_time(microseconds(*shape))
-        print("|", " | ".join(map(str, [*shape, round(cost)])), "|")
+        row(*shape, round(cost))

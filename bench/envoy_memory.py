@@ -16,6 +16,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from .cost.paths import megabytes
+from .table import counted, head, row
 
 PATH, BODIES, BODY_BYTES, READERS = "/v1/completions", 50, 20_000_000, 40
 MODES = {
@@ -73,19 +74,19 @@ async def post(client, prompt_bytes):
 
 
 async def bodies():
-    print(f"{BODIES} bodies of {BODY_BYTES // 10**6} MB at once, --max-buffered-size=128Mi")
+    print(f"\n{BODIES} bodies of {BODY_BYTES // 10**6} MB at once, --max-buffered-size=128Mi")
+    head("Mode", "Peak MB", "Answers", "The next request gets")
     for mode in ("lean", "full duplex"):
         flags = [*MODES[mode], "--max-buffered-size=128Mi"]
         async with gateway(answer_slowly, *flags) as (client, envoy):
             answers = await asyncio.gather(*(post(client, BODY_BYTES) for _ in range(BODIES)))
-            print(
-                f"{mode:15} peak {megabytes(envoy):5.0f} MB, answers {dict(Counter(answers))},",
-                f"the next one {await post(client, BODY_BYTES)}",
-            )
+            peak = megabytes(envoy)
+            row(mode, f"{peak:.0f}", counted(Counter(answers)), await post(client, BODY_BYTES))
 
 
 async def readers():
-    print(f"{READERS} clients that stop reading")
+    print(f"\n{READERS} clients that stop reading")
+    head("Mode", "Peak MB", "MB for each client")
     for mode, flags in MODES.items():
         async with gateway(flood, *flags) as (client, envoy):
             before = megabytes(envoy, "VmRSS")
@@ -93,7 +94,7 @@ async def readers():
             unread = await asyncio.gather(*(client.post(PATH, json=asked) for _ in range(READERS)))
             await asyncio.sleep(6)
             peak = megabytes(envoy)
-            print(f"{mode:15} peak {peak:5.0f} MB, {(peak - before) / len(unread):.1f} MB each")
+            row(mode, f"{peak:.0f}", f"{(peak - before) / len(unread):.1f}")
 
 
 async def main():

@@ -22,6 +22,7 @@ from tests.support.stack import Stack, chat
 from tests.support.waiting import until
 
 from .cost.paths import free_port
+from .table import head, row
 
 SERVERS, CLIENTS, REQUESTS = 8, 16, 1000
 OUTAGE = 45  # seconds, by when the wait between trials is at its longest
@@ -115,18 +116,18 @@ async def real_server(program, model):
             server.kill()
             await asyncio.sleep(5)
     print(f"\nA real llama.cpp, killed with {held:.0f} requests on it")
-    print("| Phase | Status | Answered by | Requests |")
+    head("Phase", "Status", "Answered by", "Requests")
     for key, number in statuses.items():
-        print(f"| {' | '.join(map(str, (*key, number)))} |")
+        row(*key, number)
 
 
 async def main(options):
-    print("| The server | Failed, lean | Back after, s | Failed, full duplex | Back after, s |")
+    head("The server", "Failed, lean", "Back after, s", "Failed, full duplex", "Back after, s")
     faults = options.only or [*FAULTS, REFUSES, ASLEEP]
-    rows = [asyncio.gather(one_fault(fault, False), one_fault(fault, True)) for fault in faults]
-    for fault, row in zip(faults, rows, strict=True):
-        lean, full_duplex = await row
-        print(f"| {' | '.join(map(str, (fault.capitalize(), *lean, *full_duplex)))} |", flush=True)
+    runs = [asyncio.gather(one_fault(fault, False), one_fault(fault, True)) for fault in faults]
+    for fault, run in zip(faults, runs, strict=True):
+        lean, full_duplex = await run
+        row(fault.capitalize(), *lean, *full_duplex)
     ejected = [await impatient_clients(full_duplex) for full_duplex in (False, True)]
     print("\nEjections while clients cancel half: {} lean, {} in full duplex".format(*ejected))
     if options.llama_server:

@@ -2,6 +2,8 @@
 
 The config is read from that page. Envoy and the picker are real, and the model servers simulated.
 It takes about two minutes.
+
+Usage: python -m bench.interactive
 """
 
 import asyncio
@@ -20,6 +22,8 @@ from epp.cli.commands.up import UpFlags, running_gateway
 from epp.server import app
 from epp.sim.engine import EngineModel
 from epp.sim.server import MODEL_NAME, running_server
+
+from .table import head, row
 
 PAGE = Path(__file__).parents[1] / "docs/flow-control.md"
 SLOTS, BATCH_CLIENTS, INTERACTIVE_RATE = 16, 96, 4
@@ -110,9 +114,9 @@ async def live(config, pool):
 
 
 if __name__ == "__main__":
-    print("| Settings | Interactive first token: median, s | 95th percentile, s | Batch a second |")
+    head("Settings", "Interactive TTFT p50, s", "p95", "Batch requests a second")
     with TemporaryDirectory() as directory, chdir(directory):
         for name, config, pool in variants(*recipe()):
             times, rate = app.run(live(config, pool))
             slow = quantiles(times, n=20)[-1]
-            print(f"| {name} | {median(times):.2f} | {slow:.2f} | {rate:.1f} |", flush=True)
+            row(name, f"{median(times):.2f}", f"{slow:.2f}", f"{rate:.1f}")

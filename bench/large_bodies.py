@@ -19,6 +19,7 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from .cost.paths import ALONE, DUPLEX, LEAN, Setup, free_port
+from .table import head, row
 
 PATH, SIZE, AT_ONCE, ROUNDS = "/v1/completions", 20_000_000, 4, 5
 _IMAGE = b"data:image/png;base64," + b64encode(Random(0).randbytes(SIZE * 3 // 4))
@@ -26,7 +27,7 @@ PROMPTS = {
     "None": b"",
     "Text": b'"%b"' % (b"word, and more. " * (SIZE // 16)),
     "An image": b'[{"type":"image_url","image_url":{"url":"%b"}}]' % _IMAGE,
-    "[[],[],...]": b"[%b0]" % (b"[]," * (SIZE // 3)),
+    "Empty lists": b"[%b0]" % (b"[]," * (SIZE // 3)),
 }
 
 
@@ -89,16 +90,18 @@ async def start(setup, path, tokenizer_port):
 
 async def main():
     print(f"{AT_ONCE} bodies of {SIZE // 10**6} MB; ms, as the median of {ROUNDS} rounds")
+    head("Path", *PROMPTS)
     for path in (ALONE, LEAN, DUPLEX):
         async with Setup() as setup:
             silent = setup.enter_context(socket.create_server(("127.0.0.1", 0)))
             health = await start(setup, path, silent.getsockname()[1])
-            for name, prompt in PROMPTS.items():
+            cells = []
+            for prompt in PROMPTS.values():
                 body = prompt and b'{"model":"m","max_tokens":2,"seed":1,"prompt":%b}' % prompt
                 rounds = [await disturb(setup, health, body) for _ in range(ROUNDS)]
                 gap, slowest = (median(column) * 1000 for column in zip(*rounds, strict=True))
-                checked = f", slowest health check {slowest:4.0f}" if health else ""
-                print(f"{path:17} {name:12} longest gap {gap:4.0f}{checked}", flush=True)
+                cells.append(f"{gap:.0f} ({slowest:.0f})" if health else f"{gap:.0f}")
+            row(path, *cells)
 
 
 if __name__ == "__main__":

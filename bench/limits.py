@@ -19,6 +19,8 @@ from epp.testing import make_plugin, make_request
 from epp_plugins.datalayer.metrics.page import Family
 from epp_plugins.requestcontrol.prefix.precise import events
 
+from .table import head, row
+
 MEMORY_CAP, SECONDS_CAP = 2 << 30, 20
 KB, MB = 1000, 1_000_000
 
@@ -84,29 +86,37 @@ CASES = {
 }
 
 
-def measure(name: str, size: int) -> None:
+def measure(name: str, size: int, results) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS_CAP, SECONDS_CAP))
     read, make, _ = CASES[name]
-    data, outcome, started = make(size), "", time.process_time()
+    data, refused, started = make(size), False, time.process_time()
     try:
         read(data)
-    except (ConfigError, Rejected, events.Malformed) as error:
-        outcome = f"refused: {error}"
-    spent = (time.process_time() - started) * 1000
+    except (ConfigError, Rejected, events.Malformed):
+        refused = True
+    spent = f"{(time.process_time() - started) * 1000:.0f}" + " (refused)" * refused
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(f"{name:18} {len(data) / MB:6.2f} MB {spent:7.1f} ms {peak:4} MiB {outcome}", flush=True)
+    results.put((f"{round(len(data) / MB, 2):g}", spent, peak))
+
+
+def in_a_process(name: str, size: int) -> tuple[str, str, int]:
+    """The input's megabytes, the milliseconds of CPU, and the process's peak MiB."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    child = context.Process(target=measure, args=(name, size, results))
+    child.start()
+    child.join()
+    if child.exitcode:
+        sys.exit(f"{name} failed or went over a cap at {size} bytes")
+    return results.get()
 
 
 def main() -> None:
-    print("CPU time, and the peak memory of the whole process", flush=True)
+    head("Input", "Sizes, MB", "CPU for each, ms", "Peak MiB")
     for name, (_, _, sizes) in CASES.items():
-        for size in sizes:
-            child = multiprocessing.get_context("fork").Process(target=measure, args=(name, size))
-            child.start()
-            child.join()
-            if child.exitcode:
-                sys.exit(f"{name} failed or went over a cap at {size} bytes")
+        made, times, peaks = zip(*(in_a_process(name, size) for size in sizes), strict=True)
+        row(name, "; ".join(made), "; ".join(times), max(peaks))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from tests.support.stack import Stack, chat
 
 from .cost.load import Load, quantile, send
 from .cost.paths import DUPLEX, Setup, megabytes
+from .table import counted, head, row
 
 # Two cores cannot overload the picker through Envoy, which gives out first. So each chunk is made
 # to cost 200 µs, and 200 streams ask for twice what one core can do.
@@ -58,14 +59,16 @@ async def chunks():
         async with health_checks(picker) as checks:
             timings = await send(setup.port, FLOOD, 30)
         refused = await picker.metric("llm_d_epp_overload_rejections_total")
-    print(f"Chunks: of {timings.sent} requests {timings.failed} failed, {refused:.0f} with 429")
+    row("Chunks", "Requests served", f"{timings.sent - timings.failed:,} of {timings.sent:,}")
+    row("", "Refused for lack of CPU", f"{refused:,.0f}")
     for name, values in (
-        ("a 4 s response", timings.last_bytes),
-        ("its first byte", timings.first_bytes),
-        ("a refusal", timings.failures),
-        ("a health check", checks),
+        ("A 4 s response", timings.last_bytes),
+        ("Its first byte", timings.first_bytes),
+        ("A refusal", timings.failures),
+        ("A health check", checks),
     ):
-        print(f"  {name}: p50 {quantile(values, 0.5):.3f} s, p99 {quantile(values, 0.99):.3f} s")
+        times = "; ".join(f"{quantile(values, share):.3f}" for share in (0.5, 0.99))
+        row("", f"{name}, p50 and p99, s", times)
 
 
 async def status_of(stack, body=None):
@@ -82,8 +85,9 @@ async def large_bodies(directory):
         async with health_checks(stack.picker) as checks:
             statuses = Counter(await asyncio.gather(*(status_of(stack, body) for _ in range(50))))
         peak = megabytes(stack.picker.process.pid)
-    print(f"Fifty 20 MB bodies, lean, in 128Mi: {dict(statuses)}")
-    print(f"  the picker's peak {peak:.0f} MB, the slowest health check {max(checks):.2f} s")
+    row("Bodies", "Answers", counted(statuses))
+    row("", "The picker's peak MB", f"{peak:.0f}")
+    row("", "The slowest health check, s", f"{max(checks):.2f}")
 
 
 async def burst(directory):
@@ -107,13 +111,15 @@ async def burst(directory):
         stack.script(answer)
         statuses = Counter(await asyncio.gather(*(status_of(stack) for _ in range(8000))))
         skipped = sum("x-gateway-destination-endpoint" not in seen.headers for seen in stack.seen)
-    print(f"A burst of 8,000 at 32 slots, lean: {dict(statuses)}")
-    print(f"  {skipped} skipped the picker, and at most {most} ran at once")
+    row("Burst", "Answers", counted(statuses))
+    row("", "Requests that skipped the picker", skipped)
+    row("", "Most that ran at once", most)
 
 
 async def main():
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    head("Load", "Figure", "Result")
     await chunks()
     for scenario in (large_bodies, burst):
         with TemporaryDirectory() as directory:

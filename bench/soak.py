@@ -17,6 +17,7 @@ import aiohttp
 import uvloop
 
 from .cost.paths import DUPLEX, LEAN, Setup, megabytes
+from .table import head, row
 
 RATE, PROMPT_BYTES = 80, 32_000  # enough requests to show a leak of 50 bytes each
 SERVERS, LISTED, REPLACE_EVERY, RELOAD_EVERY = 64, 8, 60, 4
@@ -131,6 +132,9 @@ async def main(path, seconds):
         print(f"memory {'levelled off' if level else 'STILL GROWS'}:", end=" ")
         print(f"{growth:+.1f} MB over the last third")
         print(f"counts are NOT zero: {left}" if any(left.values()) else "counts are zero")
+        steps = 1, 5, 10, 15, 20
+        head("Resident MB at minute", *(f"{step * seconds / 20 / 60:g}" for step in steps))
+        row(path, *(f"{samples[step - 1]:.0f}" for step in steps))
         return not level or any(left.values()) or set(soak.outcomes) != {"whole"}
 
 

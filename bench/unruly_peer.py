@@ -28,6 +28,8 @@ from tests.support.http2 import (
 )
 from tests.support.stack import Stack
 
+from .table import head, row
+
 STALLED_AFTER = 3  # seconds in which the picker takes nothing more
 
 
@@ -92,7 +94,7 @@ async def misbehave(picker, frames, times, reads):
 
 
 async def main(words):
-    print("| The connection | Times | It is | MiB at rest | After each quarter | Peak |")
+    head("The connection", "Times", "It is", "MiB at rest", "After each quarter", "Peak")
     for name, (frames, times, reads) in CASES.items():
         if words and not any(word in name for word in words):
             continue
@@ -110,7 +112,7 @@ async def main(words):
                     assert (await client.finished(*request())).status == 0
                 assert "Traceback" not in picker.log, picker.log
                 peak = megabytes(picker, "VmHWM")
-                print(f"| {name} | {times:,} | {ending} | {rest} | {sizes} | {peak} |")
+                row(name, f"{times:,}", ending, rest, "; ".join(map(str, sizes)), peak)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What the picker costs. `make bench` runs it, and docs/performance.md has the method."""
+"""What the picker costs. `make bench` runs it, and docs/benchmarks.md has the method."""

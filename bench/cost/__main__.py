@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. It runs on loopback, for a quarter of an hour."""
+"""Prints the cost tables of docs/benchmarks.md. It runs on loopback, for a quarter of an hour."""
 
 import argparse
 import asyncio
@@ -12,6 +12,7 @@ from time import perf_counter
 
 import uvloop
 
+from ..table import head, row
 from . import bare, decisions
 from .load import Load, Timings, quantile, send
 from .page import CACHE_BLOCKS
@@ -46,10 +47,6 @@ class Run:
 
     def ms(self, role):
         return self.cpu.get(role, 0) / self.timings.sent * 1000
-
-
-def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def chosen(options, paths):
@@ -87,8 +84,9 @@ async def sustained(setup, load):
 
 
 async def compare(options, load):
-    print(f"\n{load}: CPU in ms a request, a chunk's in µs, and first byte in ms")
-    row("Path", "Proxy", "Picker", "A chunk", "p50", "p99", "Failed", "MB", "Sustained/s")
+    print(f"\n{load}")
+    costs = "Proxy, ms", "Picker, ms", "A chunk, µs", "First byte p50, ms", "p99", "Peak MB"
+    head(f"{load.size // 1000} KB prompts", *costs, "Failed", *["Highest rate"] * options.search)
     paths = [ALONE, LEAN, DUPLEX, GRPCIO_LEAN, GRPCIO_DUPLEX, *[OTHER] * bool(options.picker)]
     for path in chosen(options, paths + [name for name in ROUTERS if (PEERS / name).exists()]):
         async with Setup() as setup:
@@ -108,7 +106,7 @@ async def compare(options, load):
             first = run.timings.first_bytes
             drawn = path, run.ms("proxy"), run.ms("picker"), quantile(first, 0.5) * 1000
             options.results.setdefault(f"{load.size // 1000} KB prompts", []).append(drawn)
-            searches = not options.quick and path not in (GRPCIO_LEAN, GRPCIO_DUPLEX)
+            searches = options.search and path not in (GRPCIO_LEAN, GRPCIO_DUPLEX)
             streams = quantile(first, 0.5) < load.response_seconds / 2
             row(
                 path if streams else f"{path} (did not stream)",
@@ -116,15 +114,16 @@ async def compare(options, load):
                 f"{run.ms('picker'):.1f}" if "picker" in run.cpu else "",
                 " + ".join(chunk),
                 *(f"{quantile(first, share) * 1000:.1f}" for share in (0.5, 0.99)),
-                run.timings.failed,
                 memory,
-                f"{await sustained(setup, load):.0f}" if searches else "",
+                run.timings.failed,
+                *[f"{await sustained(setup, load):.0f}" if searches else ""] * options.search,
             )
 
 
 async def fleet(options):
-    print(f"\n{FLEET}: CPU in ms a request, first byte in ms, and the response's duration in s")
-    row("Path", "Envoy", "Picker", "Picker over Envoy", "First byte p50", "Duration", "Failed")
+    print(f"\n{FLEET}")
+    costs = "Envoy, ms", "Picker, ms", "Picker over Envoy"
+    head("Path", *costs, "First byte p50, ms", "Whole response, s", "Failed")
     for path in chosen(options, [ALONE, DUPLEX, GRPCIO_DUPLEX, *[OTHER] * bool(options.picker)]):
         async with Setup() as setup:
             await setup.start(path, FLEET.endpoints, options.picker)
@@ -143,7 +142,7 @@ async def fleet(options):
 
 async def chunks(options):
     print("\nChunks from a bare client, on 200 streams")
-    row("Transport", "A second", "For each second of CPU")
+    head("Transport", "Chunks a second", "For each second of CPU")
     for transport in ("nghttp2", "grpcio"):
         async with Setup() as setup:
             await setup.start_servers(8)
@@ -155,7 +154,7 @@ async def chunks(options):
 
 async def open_streams(options):
     print(f"\n{OPEN_STREAMS} requests of {OPEN}, all open at once")
-    row("Path", "Most streams", "The picker's peak MB", "Failed")
+    head("Path", "Most streams", "The picker's peak MB", "Failed")
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     for path in chosen(options, [LEAN, DUPLEX]):
@@ -170,8 +169,8 @@ async def open_streams(options):
 
 
 async def idle(options):
-    print("\nIdle: cores")
-    row("Endpoints", "Scrapes/s", "Picker", "aiohttp, serving the pages", "MB")
+    print("\nIdle")
+    head("Endpoints", "Scrapes/s", "The picker's cores", "The servers' cores", "The picker's MB")
     for endpoints in (10, 100, 1000):
         async with Setup() as setup:
             await setup.start_servers(endpoints, "aiohttp")
@@ -198,16 +197,8 @@ async def big_pool(options):
         run = await measure(setup, BIG_POOL, 2 * options.seconds)
         after = await setup.metrics(name)
         lags = {a.labels["le"]: a.value - b.value for a, b in zip(after, before, strict=True)}
-        row(
-            "Cores",
-            "MB",
-            "p50",
-            "p99",
-            "Failed",
-            "Checks of the loop",
-            "Over 20 ms late",
-            "All within",
-        )
+        checks = "Checks of the loop", "Over 20 ms late", "All within"
+        head("Cores", "MB", "First byte p50, ms", "p99", "Failed", *checks)
         row(
             f"{run.cpu['picker'] / (run.seconds - BIG_POOL.response_seconds):.2f}",
             f"{megabytes(setup.pids['picker']):.0f}",
@@ -222,7 +213,7 @@ async def big_pool(options):
 async def scaling(_):
     sizes = (4000, 40_000, 400_000, 4_000_000)
     print("\nFrom a whole body to its pick, in µs")
-    row("Endpoints", *(f"{size // 1000} KB" for size in sizes))
+    head("Endpoints", *(f"{size // 1000} KB" for size in sizes))
     for endpoints in (10, 100, 1000):
         row(endpoints, *[f"{await decisions.microseconds(endpoints, size):.0f}" for size in sizes])
 
@@ -257,7 +248,9 @@ async def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--paths", nargs="+", help="only these rows of the comparisons")
     parser.add_argument("--seconds", type=float, default=8, help="the length of one measurement")
-    parser.add_argument("--quick", action="store_true", help="skip the search for sustained rates")
+    parser.add_argument(
+        "--quick", dest="search", action="store_false", help="skip the search for the highest rates"
+    )
     parser.add_argument(
         "--picker",
         default="",
