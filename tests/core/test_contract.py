@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from epp.api import ConfigError, Discovery, Metric, Params, Plugin, Producer, Scorer
+from epp.api import ConfigError, Discovery, HoldPolicy, Metric, Params, Plugin, Producer, Scorer
 from tests.support.flights import Rig
 from tests.support.internals import DiscoveryFollower, Runtime, build_pipeline, load_config_text
 from tests.support.plugins import config_text, make
@@ -16,6 +16,10 @@ class AsyncHook(Plugin):
 
 class AsyncRole(Scorer):
     async def score(self, request, endpoints): ...
+
+
+class AsyncHold(HoldPolicy):
+    async def hold(self, request, endpoints): ...
 
 
 class BareInit(Plugin):
@@ -44,6 +48,7 @@ class Clashes(Plugin):
     [
         (AsyncHook, "admit is never awaited; remove async"),
         (AsyncRole, "score is never awaited"),
+        (AsyncHold, "hold is never awaited"),
         (BareInit, r"in setup\(\)"),
         (SwallowingInit, r"in setup\(\)"),
         (Assigns, "annotate it"),

@@ -18,6 +18,7 @@ ROLES = (
     api.UsageLimitPolicy,
     api.FairnessPolicy,
     api.OrderingPolicy,
+    api.HoldPolicy,
     api.Discovery,
     api.Source,
     api.Extractor,
