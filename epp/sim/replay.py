@@ -7,12 +7,18 @@ from epp.config.load import LoadedConfig
 from .clock import run_in_virtual_time
 from .fleet import Fleet
 from .prompts import prompt_text
-from .results import WARM_UP, Measured, Progress, Result, summarise
+from .results import WARM_UP, Measured, NothingServed, Progress, Result, summarise
 from .scenario import Scenario
 from .sessions import ClosedLoop
 
 
-def replay(scenario: Scenario, config: LoadedConfig, progress: Progress = float) -> Result:
+def replay(scenario: Scenario, config: LoadedConfig, progress: Progress = lambda _: None) -> Result:
+    """Raises `NothingServed`."""
+    most = scenario.engine.max_tokens
+    if all(request.input_length + request.output_length > most for request in scenario.trace):
+        # Sessions would be played for thousands of turns before that showed.
+        raise NothingServed(f"the maximum context length is {most} tokens, and each needs more")
+
     async def play() -> Result:
         async with Fleet(scenario, config) as fleet:
             if scenario.sessions:

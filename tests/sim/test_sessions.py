@@ -8,6 +8,7 @@ from tests.support.internals import (
     ClosedLoop,
     EngineModel,
     Fleet,
+    NothingServed,
     Scenario,
     SimulateFlags,
     TraceRequest,
@@ -44,6 +45,11 @@ def test_long_sessions_count_as_often_as_short_ones():
 def test_a_session_that_is_played_again_finds_only_shared_blocks_cached():
     result = play(session(1, 2) + session(2, 2), sessions=1, turns=100)
     assert result.hit_rate == pytest.approx((512 + 1024) / 2 / 1025)
+
+
+def test_sessions_that_no_engine_could_hold_are_not_played():
+    with pytest.raises(NothingServed, match="512 tokens, and each needs more"):
+        play(session(1, 2), sessions=1, engine=EngineModel(blocks=1))
 
 
 def test_requests_that_wait_in_the_picker_see_gauges_move():

@@ -97,6 +97,7 @@ from epp.sim.engine_file import read_engine_file
 from epp.sim.fleet import Fleet
 from epp.sim.looping import looped
 from epp.sim.replay import replay
+from epp.sim.results import NothingServed
 from epp.sim.scenario import Scenario, Slo
 from epp.sim.search import find_rate, find_replicas, highest_rate
 from epp.sim.server import MODEL_NAME, ModelServer, running_server
