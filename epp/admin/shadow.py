@@ -1,11 +1,11 @@
 """A shadow's part of the status page, as JSON."""
 
-from typing import Any
-
 from epp.core.metrics.shadow import ShadowTally
 
+from .explanation import Json
 
-def shadow_state(tally: ShadowTally | None) -> dict[str, Any] | None:
+
+def shadow_state(tally: ShadowTally | None) -> Json | None:
     """Its counts since it started. None for a picker that routes."""
     if tally is None:
         return None

@@ -17,9 +17,8 @@ class Slo:
     tpot: float | None = None
 
     def ttft_limit(self, prompt_tokens: int, engine: EngineModel) -> float:
-        per_token = engine.token_seconds + engine.prefill_context_seconds * prompt_tokens / 2
         steps = ceil(prompt_tokens / engine.max_step_tokens)
-        alone = prompt_tokens * per_token + engine.step_seconds * steps
+        alone = engine.prefill_seconds(0, prompt_tokens) + engine.step_seconds * steps
         return self.ttft or 0.5 + 2 * alone / engine.speed
 
     def decode_limit(self, output_tokens: int) -> float:

@@ -17,6 +17,7 @@ class Holding:
     room: Step
 
     def __post_init__(self) -> None:
+        # `room` belongs to the `Hold` and not to the plugin, but its failures are the plugin's.
         self.room.method = lambda hold, endpoints: set(hold.room(endpoints))
 
     @property

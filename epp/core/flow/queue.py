@@ -162,13 +162,14 @@ class Queue:
         self._dispatch()
 
     def _doubt(self) -> None:
+        """What the lanes need may have changed, so have each one's first request look again."""
         for lane in self.bands.lanes():
             lane.in_doubt = True
         self.wake()
 
     def _dispatch(self) -> None:
         started, offers, pause = perf_counter(), 0, RECHECK_EVERY
-        full: set[LaneKey] = set()
+        full: set[LaneKey] = set()  # the lanes that this round has found without room
         while ticket := next_in_turn(self.bands, self.policy, full):
             lane = ticket.lane
             assert lane

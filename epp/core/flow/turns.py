@@ -16,6 +16,7 @@ def next_in_turn(bands: Bands, policy: FlowPolicy, full: set[LaneKey]) -> Ticket
             if key in full:
                 continue
             waiter = lane.sample().waiter
+            # The needs of an older lane leave out the endpoints that have come since.
             if key.generation < bands.generation or (waiter and waiter.has_room()):
                 with_room.append(lane)
             elif lane.in_doubt:

@@ -65,11 +65,19 @@ def build_flow_policy(config: schema.PickerConfig, catalog: Catalog, report: Rep
             report.error(place, f"{given.priority} is listed twice; merge the bands")
         listed[given.priority] = band(given, ("priorityBands", index))
     filters = detector and isinstance(detector.plugin, Filter)
-    not_full = catalog.step(detector.plugin, "filter", "Filter") if filters else None
-    policy = FlowPolicy(settings, detector, hold, True, not_full, limit, default, negative, listed)
-    if limit and type(cast(UsageLimitPolicy, limit.plugin)).delay is not UsageLimitPolicy.delay:
-        policy.pace = catalog.step(limit.plugin, "delay", "UsageLimitPolicy")
-    return policy
+    paces = limit and type(cast(UsageLimitPolicy, limit.plugin)).delay is not UsageLimitPolicy.delay
+    return FlowPolicy(
+        settings,
+        detector,
+        hold,
+        queues=True,
+        detector_filter=catalog.step(detector.plugin, "filter", "Filter") if filters else None,
+        usage_limit=limit,
+        default_band=default,
+        negative_band=negative,
+        listed=listed,
+        pace=catalog.step(limit.plugin, "delay", "UsageLimitPolicy") if paces else None,
+    )
 
 
 def _holding(catalog: Catalog, report: Report) -> Holding | None:

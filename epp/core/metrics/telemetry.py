@@ -34,13 +34,13 @@ class Telemetry(Registry):
         self.plugin_errors = self.counter("plugin_errors_total", text, _PLUGIN)
         text = "Requests whose model was chosen by a rewrite rule or the rewrite header."
         self.rewrites = self.counter("model_rewrite_decisions_total", text, _REWRITE)
-        text = "Requests that this picker routed to an endpoint and that have not ended."
         self.outcomes = self.counter(
             "request_outcomes_total",
             "How routed requests ended, by the endpoint that answered.",
             ("endpoint_name", "namespace", "outcome"),
             PER_ENDPOINT,
         )
+        text = "Requests that this picker routed to an endpoint and that have not ended."
         self.in_flight = self.gauge("inflight_requests", text, _IN_FLIGHT, PER_ENDPOINT)
 
 

@@ -43,7 +43,8 @@ class Binding:
         self._held_at: float | None = None
         """Set if the hold did make it wait."""
         self._candidates_hash = 0
-        self._is_stale = self._is_unparsed = False
+        """Tells whether the candidates are still those that the ticket's needs came from."""
+        self._must_produce_again = self._must_parse_again = False
 
     async def at_once(self) -> None:
         """Bind without waiting for room."""
@@ -76,7 +77,7 @@ class Binding:
         empty = [slot for slot in pipeline.shared if slot.get(request) is None]
         self._awaited = await pipeline.produce(request, candidates.required())
         self._produced = [slot for slot in empty if pipeline.shared[slot] not in self._awaited]
-        self._is_stale = False
+        self._must_produce_again = False
         if self._awaited:  # the pool may have changed meanwhile
             candidates = decider.candidates()
         if pipeline.flow.hold and candidates.endpoints:
@@ -128,12 +129,12 @@ class Binding:
             fitting = flow.hold.with_room(self._hold, room or endpoints)
             held = bool(self._ticket and self._ticket.held)
             avoided.append(Avoided.all_but(fitting, room or endpoints, HOLDING, waits=held))
-        if self._is_stale:
+        if self._must_produce_again:
             self._pipeline.produce_again(self._request, endpoints, self._awaited or set())
         self._commit(self._decider.choose(endpoints, avoided))
 
     def _note_needs(self, candidates: Endpoints, full: Endpoints) -> None:
-        """Have the ticket name the endpoints that it waits for."""
+        """Have the ticket name what it waits for. `full` are the candidates that had no room."""
         assert self._ticket
         group, known = tuple(full), self._candidates_hash
         on_trial = self._runtime.pool.health.on_trial.intersection(candidates)
@@ -151,14 +152,14 @@ class Binding:
         """Drop what can be made again. Only the body of a waiting request counts against limits."""
         request = self._request
         if self._parser and request.prompts and request.body:
-            request.prompts, self._is_unparsed = [], True
+            request.prompts, self._must_parse_again = [], True
         for slot in self._produced:
             slot.pop(request)
-        self._is_stale = True
+        self._must_produce_again = True
 
     def _parse_again(self) -> None:
-        if self._parser and self._is_unparsed:
-            self._is_unparsed = False
+        if self._parser and self._must_parse_again:
+            self._must_parse_again = False
             self._parser.parse.call_or_reject(self._request)
 
     def _explain_wait(self, ticket: Ticket) -> None:

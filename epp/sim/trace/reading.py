@@ -24,7 +24,7 @@ _GZIP = b"\x1f\x8b"
 
 
 def read_trace(
-    path: Path, assume: Callable[[str], object] = str, time_unit: str | None = None
+    path: Path, assume: Callable[[str], object] = lambda _: None, time_unit: str | None = None
 ) -> Trace:
     """In order of arrival, or the file's if turns have no times.
 
