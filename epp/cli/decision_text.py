@@ -82,7 +82,7 @@ def _terms(profile: Json, candidates: dict[str, Json]) -> Iterator[str]:
 def _figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{round(value, 2):g}"
 
 
 def _aligned(rows: list[list[str]]) -> Iterator[str]:

@@ -17,7 +17,7 @@ export function showDecisions(decisions, match) {
   refill("decision-note", held && "held while you choose");
   if (held) {
     const latest = new Map(decisions.map((d) => [identity(d), d]));
-    listed = listed.map((d) => latest.get(identity(d)) ?? unknownIfRunning(d));
+    listed = listed.map((d) => latest.get(identity(d)) ?? d);
   } else {
     listed = decisions ?? listed.map(unknownIfRunning);
     listedFor = match;

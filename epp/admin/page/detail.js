@@ -84,7 +84,7 @@ function profile(p, candidates) {
   const rows = scores.map((score) => {
     const c = candidates.get(score.address);
     const cells = row([
-      isPick(score) ? el("span.picked", `${c.name} ✓`) : c.name,
+      isPick(score) ? el("span.picked", c.name) : c.name,
       score.total.toFixed(3),
       shares(p.scorers, score),
       number(c.in_flight),

@@ -123,7 +123,7 @@ class Delays:
 def _better(s: Standing, respect: Respect) -> str:
     return {
         "cache": "had more cached",
-        "load": "had less in flight" if s.requests else "was idle",
+        "load": "was less busy" if s.requests else "was idle",
         "work ahead": "had less to prefill first",
         "speed": "was faster",
     }[respect]
