@@ -72,7 +72,7 @@ async def test_it_finds_a_cached_prompt_and_leaves_no_mark(stack, probe, tmp_pat
     out, errors = await process.communicate()
     assert (process.returncode, errors) == (0, b"")
     assert out.decode().startswith(f"It would go to {warm.address}")
-    assert b"of the prompt cached" in out and b"Metrics are" not in out
+    assert b"It had 2,502 of 2,502 tokens cached" in out and b"Metrics are" not in out
 
     body.write_text("{")
     status, out = await probe(picker, f"--body={body}")

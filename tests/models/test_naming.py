@@ -30,7 +30,7 @@ def form(*parts):
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/rerank", "/v1/score", "/tokenize", "/pooling", "/classify", "/v1/audio/speech"]
+    "path", ["/v1/rerank", "/v1/score", "/tokenize", "/pooling", "/classify", "/v2/embed"]
 )
 async def test_json_on_any_path(path):
     body = b'{"a": {"model": "inner"}, "b": NaN,\n "model" : %b, "c": 1.50}'
