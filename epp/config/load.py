@@ -22,6 +22,8 @@ DEFAULT_FILE = Path(__file__).with_name("default.yaml")
 OLD_API_VERSION = "inference.networking.x-k8s.io/v1alpha1"
 V1_API_VERSION = "llm-d.ai/v1"
 API_VERSIONS = (API_VERSION, V1_API_VERSION, OLD_API_VERSION)
+# No picker ever had this one, but it is in a GIE 1.5 example that people copy.
+_MISPRINTED_API_VERSION = "config.apix.gateway-api-inference-extension.sigs.k8s.io/v1alpha1"
 OldFlags = Mapping[str, Any] | None
 _VARIABLE = re.compile(r"\$\{\w[^{}]{0,80}\}")
 _SALVAGE_ROUNDS = 4  # a bad key goes, then the entry that needed it
@@ -74,22 +76,25 @@ def load_document(
     if not isinstance(root, Block) or kind not in (KIND, None):
         report.error(("kind",), f"expected {KIND}, found {kind or 'no keys'}")
         raise ConfigError(report.errors)
+    is_old = version in (OLD_API_VERSION, _MISPRINTED_API_VERSION)
     if kind is None:
         report.error(("kind",), f"is required; add kind: {KIND}")
     if version is None:
         report.error(("apiVersion",), f"is required; add apiVersion: {API_VERSION}")
+    elif is_old:
+        report.warn(("apiVersion",), f"{version} is an old spelling; write {API_VERSION}")
     elif version not in API_VERSIONS:
         report.error(("apiVersion",), f"expected one of {', '.join(API_VERSIONS)} (got {version})")
-    if version == OLD_API_VERSION:
-        report.warn(("apiVersion",), f"{version} is an old spelling; write {API_VERSION}")
     _check_values(report)
-    data = upgrade(report, version == OLD_API_VERSION, old_flags or {})
+    data = upgrade(report, is_old, old_flags or {})
     data[find_key(data, "apiVersion") or "apiVersion"] = API_VERSION
     config = report.validate(PickerConfig, data) or _salvage(report, data)
     names = {plugin.name or plugin.type for plugin in config.plugins}
     rejected = {name_of(plugin) for plugin in editable(data).entries("plugins")} - names
-    lenient, detector_filters = version == OLD_API_VERSION, version == V1_API_VERSION
-    return LoadedConfig(config, report, directory, lenient, rejected, detector_filters)
+    is_v1 = version == V1_API_VERSION
+    return LoadedConfig(
+        config, report, directory, lenient=is_old, rejected=rejected, detector_filters=is_v1
+    )
 
 
 def _check_values(report: Report) -> None:

@@ -30,8 +30,6 @@ ROWS = list(csv.DictReader((CONFIGS / "index.tsv").read_text().splitlines(), del
 CAUSES = {r["file"]: r["why refused"].split(": ")[-1] for r in ROWS if r["expect"] == "refuse"}
 # The index says what the first release did. A file must load once its plugin exists.
 REFUSED = {name: cause for name, cause in CAUSES.items() if cause not in installed()}
-# This one has an apiVersion that is found only in upstream's docs.
-REFUSED["gie15-requestattributereporter-readme.yaml"] = "apiVersion"
 LOADING = [r["file"] for r in ROWS if r["file"] not in REFUSED]
 
 
@@ -89,7 +87,5 @@ def test_a_refusal_names_its_cause(name, cause):
     said = "\n".join(map(str, checked(name)[0]))
     if cause == "custom-scorer":
         assert "unknown plugin type custom-scorer" in said
-    elif cause == "apiVersion":
-        assert re.fullmatch(r".*apiVersion: expected one of .*", said)
     else:
         assert re.search(rf"{cause}( is a plugin of the upstream|;)", said)
