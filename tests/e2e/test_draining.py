@@ -82,7 +82,7 @@ async def test_a_drain_from_start_to_undo(stack, capsys):
     await stack.scraped()
     waiting = drain(stack, "b", "--wait")
     await until(lambda: "with 1 request" in capsys.readouterr().out)
-    await drain(stack, f"https://{b.address}/", "--undo")
+    await drain(stack, f"HTTPS://{b.address}/v1", "--undo")
     with pytest.raises(UsageError, match="no longer draining"):
         await waiting
 

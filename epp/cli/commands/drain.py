@@ -1,7 +1,6 @@
 """`epp drain`: have a running picker send an endpoint nothing new."""
 
 import asyncio
-import re
 import sys
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ from pydantic import Field, model_validator
 
 from epp.base.text import printable
 from epp.base.usage import UsageError
+from epp.server.static_endpoints import parse_endpoint
 
 from ..debug_client import DebugClient, DebugFlags, NotFound
 
@@ -40,8 +40,7 @@ class DrainFlags(DebugFlags):
 
 async def _drain(flags: DrainFlags) -> None:
     client = DebugClient(flags)
-    # As --endpoints takes it: the pool knows an endpoint without its scheme.
-    target = re.sub(r"^https?://(.+?)/?$", r"\1", flags.drain_targets[0])
+    target = _as_the_pool_knows_it(flags.drain_targets[0])
     answer = await client.call("DELETE" if flags.undo else "PUT", _ROUTE, target)
     with client.reading():
         for warning in answer["warnings"]:
@@ -54,6 +53,14 @@ async def _drain(flags: DrainFlags) -> None:
             _say(f"{endpoint['address']} is draining, with {_load(endpoint['requests'])}.")
         for address in dict.fromkeys(e["address"] for e in endpoints if flags.wait):
             await _wait_until_empty(client, address)
+
+
+def _as_the_pool_knows_it(target: str) -> str:
+    """It may be written as for --endpoints, or be a name such as a pod's."""
+    try:
+        return parse_endpoint(target).name
+    except ValueError:
+        return target
 
 
 def _report_undone(endpoints: list[Json]) -> None:
