@@ -64,9 +64,6 @@ class Stream(Receiver):
         self._uploaded = 0
         self._routing_began = self._response_work = 0.0
 
-    def response_metadata(self) -> dict[str, str]:
-        return {}
-
     @property
     def request_only(self) -> bool:
         """Whether the caller waits for the call's end before it forwards the request."""

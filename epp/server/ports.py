@@ -1,5 +1,6 @@
 """Opens the picker's ports, and says which flag to change when one is taken."""
 
+import errno
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -18,9 +19,9 @@ def listening_socket(address: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server((address, port), family=family, dualstack_ipv6=everywhere)
     except OSError as error:
+        at_fault = flag if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--bind-address"
         raise UsageError(
-            f"cannot listen on {address or '*'}:{port}: {error.strerror}; "
-            f"change {flag} or --bind-address"
+            f"cannot listen on {address or '*'}:{port}: {error.strerror}; change {at_fault}"
         ) from None
 
 

@@ -23,6 +23,7 @@ _OF_PLUGINS = {
     "predicted-latency": "Latency is predicted in the picker, so no sidecar is called for it.",
     "latency-slo-admitter": "An admitter's refusal is 429.",
     "disagg-profile-handler": "A missing prefill endpoint refuses only with requirePrefill.",
+    "prefix-based-pd-decider": "The decider judges if-available only with judgeIfAvailable.",
     "redis": "Replicas share state with ours only, not with Go pickers.",
     "model-router": "A request goes only to the endpoints that serve its model.",
 }

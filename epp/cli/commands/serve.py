@@ -26,7 +26,7 @@ class ServeFlags(Settings, Flags):
       epp simulate       compare policies on a trace
       epp calibrate      time a model server, for the simulator
       epp plugins        list the plugins, or show one's parameters
-      epp check          check configs offline, or print them in today's spelling
+      epp check          check configs and deployments offline
       epp schema         print a JSON Schema of the config
     """
 
