@@ -1,4 +1,4 @@
-"""Prints the tables of docs/agents.md. The engines are simulated in all of them.
+"""Prints the agents' tables of docs/benchmarks.md. The engines are simulated in all of them.
 
 Usage: python bench/agents.py sessions AGENT_TRACE | open-loop CHAT_TRACE | live
 """

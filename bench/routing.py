@@ -1,4 +1,4 @@
-"""Prints the tables of docs/routing.md, and draws its plot. The engines are simulated.
+"""Prints the policies' tables of docs/benchmarks.md, and draws the plot. The engines are simulated.
 
 Usage: python bench/routing.py TRACE [PLOT]
 """
