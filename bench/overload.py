@@ -82,12 +82,11 @@ async def large_bodies(directory):
     async with Stack(directory) as stack:
         await stack.start("--max-buffered-size=128Mi")
         body = json.dumps(chat("x" * 20_000_000)).encode()
-        async with health_checks(stack.picker) as checks:
-            statuses = Counter(await asyncio.gather(*(status_of(stack, body) for _ in range(50))))
+        # No health check is timed here: sending a gigabyte stalls this process's own loop.
+        statuses = Counter(await asyncio.gather(*(status_of(stack, body) for _ in range(50))))
         peak = megabytes(stack.picker.process.pid)
     row("Bodies", "Answers", counted(statuses))
     row("", "The picker's peak MB", f"{peak:.0f}")
-    row("", "The slowest health check, s", f"{max(checks):.2f}")
 
 
 async def burst(directory):

@@ -30,7 +30,7 @@ from tests.support.stack import Stack
 
 from .table import head, row
 
-STALLED_AFTER = 3  # seconds in which the picker takes nothing more
+STALLED_AFTER = 10  # seconds without progress; working through a full socket can take several
 
 
 def streams(sent=b"", reset=False, instead=(), more=()):
