@@ -1,6 +1,6 @@
 """Does memory level off? Unique prompts, churn and reloads, through Envoy.
 
-Usage: python -m bench.soak [--full-duplex] [--seconds 1200]
+Usage: python -m bench.soak [--full-duplex] [--seconds 1800]
 """
 
 import argparse
@@ -141,6 +141,8 @@ async def main(path, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.soak")
     parser.add_argument("--full-duplex", action="store_true")
-    parser.add_argument("--seconds", type=int, default=1200)
+    # The table of sessions is full after 50,000 requests, and last resizes at about 87,000.
+    # The third of the run that is judged must come after that.
+    parser.add_argument("--seconds", type=int, default=1800)
     options = parser.parse_args()
     sys.exit(uvloop.run(main(DUPLEX if options.full_duplex else LEAN, options.seconds)))

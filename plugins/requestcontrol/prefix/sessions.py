@@ -8,7 +8,7 @@ from epp.api import Endpoint, Key
 
 from .blocks import Chain
 
-MAX_SESSIONS = 50_000  # of about 250 bytes each
+MAX_SESSIONS = 50_000  # about 20 MB in all
 
 
 @dataclass(slots=True, eq=False)
