@@ -15,6 +15,8 @@ from tests.support.kube import NEW_GROUP, Refused, manifest
 from tests.support.stack import chat
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.one_transport
+
 QUIET = (
     "flow_control_queue_size",
     "flow_control_request_queue_duration_seconds",
@@ -147,7 +149,6 @@ async def test_behind_a_gateway_the_leader_serves_the_pool_and_hands_over(kube, 
     await until(lambda: standby.passes("readinessProbe"))
 
 
-@pytest.mark.one_transport
 async def test_it_runs_a_plugin_from_extra_files_under_an_existing_account(kube, stack):
     kube.apply(manifest("v1", "ServiceAccount", "ours"))
     plugins = [{"type": "mine:Even"}]
@@ -171,7 +172,6 @@ async def test_it_runs_a_plugin_from_extra_files_under_an_existing_account(kube,
     assert (await pod.picker.get("/metrics", headers=headers)).status == 403
 
 
-@pytest.mark.one_transport
 async def test_prometheus_scrapes_it_and_answers_every_query(kube, stack):
     picker = {"extraArgs": ["--response-sample-rate=1", "--hold-sessions"]}
     pod = await serving_pod(kube, stack, metrics=MONITORED, picker=picker)

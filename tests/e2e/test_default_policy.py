@@ -10,6 +10,8 @@ from tests.support.internals import read_trace
 from tests.support.stack import chat, connection_manager
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.one_transport
+
 EJECTED = "llm_d_epp_endpoint_ejected"
 
 

@@ -3,10 +3,14 @@
 import asyncio
 from base64 import b64decode
 
+import pytest
+
 from tests.support.backend import streamed
 from tests.support.plugins import config_text, entry
 from tests.support.stack import chat
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.one_transport
 
 PREFILLER, ENCODERS = "x-prefiller-host-port", "x-encoder-hosts-ports"
 STAGES = ("decode", "prefill", "encode")

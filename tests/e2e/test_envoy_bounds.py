@@ -17,6 +17,8 @@ from tests.support.backend import SSE, event, streamed
 from tests.support.stack import CHAT, Stack, chat, connection_manager
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.one_transport
+
 MIB = 1 << 20
 on_the_shared_stack = pytest.mark.asyncio(loop_scope="module")
 

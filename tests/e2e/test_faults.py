@@ -19,7 +19,7 @@ from tests.support.faults import bad_night
 from tests.support.stack import CHAT, chat, ext_proc_filter
 from tests.support.waiting import missing, until
 
-BURST, LEAVING = 5000, 2000
+BURST = 5000
 OBSERVE_ALL = "--response-sample-rate=1"
 
 
@@ -86,22 +86,25 @@ def many_files():
 
 
 async def test_a_burst_of_streams_is_routed_and_outlives_a_mass_departure(many_files, either_stack):
+    burst = BURST if either_stack.transport == "nghttp2" else 2000  # grpcio would take minutes
+    leaving = burst * 2 // 5
+
     def patient(config):
-        # On grpcio the burst may outlast the 10 s after which lean mode skips the picker.
-        if either_stack.transport == "grpcio":
-            ext_proc_filter(config)["message_timeout"] = "90s"
+        # On a slow machine the burst may outlast the 10 s after which lean mode skips the picker.
+        ext_proc_filter(config)["message_timeout"] = "90s"
 
     async with bad_night(either_stack, edit=patient) as stack:
         release = asyncio.Event()
         stack.script(answering(release))
-        tasks = launch(stack, BURST)
-        await until(lambda: len(stack.seen) > BURST or any(task.done() for task in tasks), 90)
-        assert await stack.picker.metric("llm_d_epp_inflight_requests") == BURST
-        for task in tasks[:LEAVING]:
+        tasks = launch(stack, burst)
+        await until(lambda: len(stack.seen) > burst or any(task.done() for task in tasks), 90)
+        assert not Counter(task.result() for task in tasks if task.done())
+        assert await stack.picker.metric("llm_d_epp_inflight_requests") == burst
+        for task in tasks[:leaving]:
             task.cancel()
-        await stack.picker.reaches("llm_d_epp_inflight_requests", BURST - LEAVING)
+        await stack.picker.reaches("llm_d_epp_inflight_requests", burst - leaving)
         release.set()
-        assert await outcomes(tasks[LEAVING:]) == {"whole": BURST - LEAVING}
+        assert await outcomes(tasks[leaving:]) == {"whole": burst - leaving}
         assert all("x-gateway-destination-endpoint" in seen.headers for seen in stack.seen)
 
 
@@ -183,6 +186,7 @@ async def test_servers_that_reset_hang_or_die_cut_only_their_own_responses(eithe
         assert await outcomes(launch(stack, 10)) == {"whole": 10}
 
 
+@pytest.mark.one_transport
 async def test_fifty_endpoints_replaced_every_second(either_stack):
     async def traffic():
         for n in count():

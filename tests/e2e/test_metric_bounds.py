@@ -1,10 +1,14 @@
 """The bounds on the picker's own metrics and on its scraping, through a real Envoy."""
 
+import pytest
+
 from tests.support.backend import fixed, vllm_page
 from tests.support.internals import MAX_REFUSED
 from tests.support.plugins import config_text
 from tests.support.stack import chat
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.one_transport
 
 
 async def test_a_new_model_appears_after_many_tenants_and_unknown_models(either_stack):

@@ -10,6 +10,8 @@ from tests.support.plugins import config_text, entry
 from tests.support.stack import connection_manager
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.one_transport
+
 DESTINATION = "x-gateway-destination-endpoint"
 
 

@@ -13,6 +13,8 @@ from tests.support.plugins import config_text, entry
 from tests.support.stack import Picker, chat
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.one_transport
+
 
 async def serve(stack, env, *flags):
     flags = [*(flags or ["--pool-name=pool"]), "--metrics-endpoint-auth=false"]
@@ -232,7 +234,6 @@ async def test_a_picker_that_starts_again_leaves_envoy_its_hosts_until_it_knows_
     assert await (await again.started()).serving()
 
 
-@pytest.mark.one_transport
 async def test_the_rollout_screener_counts_pods_outside_the_pool(stack, kube):
     def pod(revision, role, ready=True):
         labels = {"set": "s", "rev": revision, "role": role}

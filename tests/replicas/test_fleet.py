@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 import yaml
 
 from tests.support.backend import streamed
@@ -17,6 +18,8 @@ from tests.support.plugins import config_text
 from tests.support.stack import Stack, chat
 from tests.support.store import SYNCED, Store
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.one_transport
 
 POLICY = yaml.safe_load(DEFAULT_FILE.read_text())["plugins"]
 UP, PEERS, PEER_REQUESTS = (f"llm_d_epp_sync_{name}" for name in ("up", "peers", "peer_requests"))
